@@ -1,0 +1,84 @@
+use std::fmt;
+
+use crate::{DType, Faults};
+
+/// The result of every fallible call.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong, with the argument, the value and the limit.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[non_exhaustive]
+#[expect(missing_docs, reason = "each message explains its fields")]
+pub enum Error {
+    #[error("`{argument}` has type {found}, expected {expected}")]
+    DType { argument: &'static str, found: DType, expected: String },
+
+    #[error("`{argument}` has shape [{}, {}], expected {expected}", found[0], found[1])]
+    Shape { argument: &'static str, found: [usize; 2], expected: String },
+
+    #[error("{what} is {value}, above the limit of {limit}")]
+    Limit { what: &'static str, value: usize, limit: usize },
+
+    #[error("`{argument}` {reason}")]
+    Invalid { argument: &'static str, reason: String },
+
+    #[error("the {backend} backend is unavailable: {reason}")]
+    Unavailable { backend: &'static str, reason: String },
+
+    #[error("cannot build kernel {kernel} for {target}: {reason}")]
+    Compile { kernel: &'static str, target: String, reason: String },
+
+    #[error("{call} failed with code {code}: {message}")]
+    Driver { call: &'static str, code: i32, message: String },
+
+    #[error("out of memory: cannot allocate {bytes} bytes")]
+    OutOfMemory { bytes: usize },
+
+    #[error("the device reported {0}")]
+    Faults(Faults),
+
+    #[error("rank {peer} has {field} = {theirs}, but this rank has {ours}")]
+    Mismatch { peer: usize, field: String, ours: String, theirs: String },
+
+    #[error(
+        "the batch needs {needed} rounds, but max_rounds is {allowed}; \
+         a capacity of {capacity} rows would serve"
+    )]
+    TooManyRounds { needed: usize, allowed: usize, capacity: usize },
+
+    #[error("rank {peer} did not deliver its {phase} before the deadline")]
+    PeerLost { peer: usize, phase: Phase },
+
+    /// From an engine's own [`Experts`](crate::Experts).
+    #[error("the experts failed: {0}")]
+    Experts(String),
+}
+
+impl Error {
+    /// An [`Error::Invalid`]. The reason continues a sentence that starts with the argument.
+    pub fn invalid(argument: &'static str, reason: impl Into<String>) -> Self {
+        Self::Invalid { argument, reason: reason.into() }
+    }
+}
+
+/// What a rank waits for in one handshake of an exchange.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Phase {
+    /// How many rows each peer has for each expert.
+    Counts = 0,
+    /// The tokens of one round.
+    Rows = 1,
+    /// The experts' outputs of one round.
+    Returns = 2,
+}
+
+impl fmt::Display for Phase {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Counts => "counts",
+            Self::Rows => "rows",
+            Self::Returns => "expert outputs",
+        })
+    }
+}

@@ -1,0 +1,142 @@
+use std::marker::PhantomData;
+
+use super::{ExpertBatch, Experts};
+use crate::limits::{
+    MAX_EXPERTS, MAX_HIDDEN, MAX_ROWS, MAX_SHARED_EXPERTS, at_most, hidden_size, positive,
+};
+use crate::ops::{MlpCall, MlpEntry, MlpShape, Segments, Stages};
+use crate::stage::check::scratch_bytes;
+use crate::{Buffer, DType, Error, Result, Stream, View, ViewMut};
+
+/// One expert's matrices, as checkpoints store them: f32, f16 or bf16.
+#[derive(Clone, Copy, Debug)]
+pub struct MlpWeights<'w> {
+    gate: View<'w>,
+    up: View<'w>,
+    down: View<'w>,
+}
+
+impl<'w> MlpWeights<'w> {
+    /// `gate` and `up` are `[intermediate, hidden]`, and `down` is `[hidden, intermediate]`.
+    pub fn new(gate: View<'w>, up: View<'w>, down: View<'w>) -> Self {
+        Self { gate, up, down }
+    }
+
+    fn entry(&self, stream: &Stream, shape: &MlpShape) -> Result<MlpEntry> {
+        let &MlpShape { hidden, intermediate, dtype, .. } = shape;
+        let matrices = [
+            stream.matrix("gate", self.gate, &[dtype], [intermediate, hidden])?,
+            stream.matrix("up", self.up, &[dtype], [intermediate, hidden])?,
+            stream.matrix("down", self.down, &[dtype], [hidden, intermediate])?,
+        ];
+        Ok(MlpEntry {
+            addresses: matrices.map(|matrix| matrix.address.0),
+            strides: matrices.map(|matrix| matrix.stride as u64),
+        })
+    }
+}
+
+/// The bundled experts: `down · (silu(gate · x) ∘ (up · x))`, accumulated in f32.
+///
+/// A row's output does not depend on its batch. The GPU kernel is aimed at decoding and uses no
+/// matrix cores; large batches want the engine's own GEMM, through [`Experts`].
+#[derive(Debug)]
+pub struct GatedMlp<'w> {
+    shape: MlpShape,
+    table: Buffer,
+    scratch: Buffer,
+    weights: PhantomData<View<'w>>,
+}
+
+impl<'w> GatedMlp<'w> {
+    /// Borrows `experts`, all of one shape and type, and allocates scratch for batches of up to
+    /// `max_rows` rows, padding included. A rank may have no expert at all.
+    pub fn new(stream: &Stream, experts: &[MlpWeights<'w>], max_rows: usize) -> Result<Self> {
+        at_most("the number of experts", experts.len(), MAX_EXPERTS + MAX_SHARED_EXPERTS)?;
+        at_most("the number of rows", max_rows, MAX_ROWS)?;
+        let mut shape = MlpShape { experts: 0, hidden: 0, intermediate: 0, dtype: DType::F32 };
+        if let Some(MlpWeights { gate, .. }) = experts.first() {
+            gate.check_dtype("gate", DType::FLOATS)?;
+            hidden_size(gate.cols())?;
+            positive("intermediate size", gate.rows())?;
+            at_most("the intermediate size", gate.rows(), MAX_HIDDEN)?;
+            let (hidden, intermediate, dtype) = (gate.cols(), gate.rows(), gate.dtype());
+            shape = MlpShape { experts: experts.len(), hidden, intermediate, dtype };
+        }
+        let entries = experts.iter().map(|expert| expert.entry(stream, &shape));
+        let entries = entries.collect::<Result<Vec<_>>>()?;
+        let ops = &stream.backend.ops;
+        ops.prepare(Stages::GatedMlp)?;
+        let scratch = if experts.is_empty() { 0 } else { ops.mlp_scratch_bytes(&shape, max_rows) };
+        Ok(Self {
+            shape,
+            table: Buffer::from_slice::<u8>(stream, bytemuck::cast_slice(&entries))?,
+            scratch: Buffer::new(stream, scratch_bytes(scratch))?,
+            weights: PhantomData,
+        })
+    }
+
+    /// Runs every row through the one expert: a shared expert.
+    pub fn run_dense(
+        &mut self,
+        stream: &Stream,
+        input: View<'_>,
+        output: ViewMut<'_>,
+    ) -> Result<()> {
+        if self.shape.experts != 1 {
+            let reason = format!("must be one for a dense run, not {}", self.shape.experts);
+            return Err(Error::invalid("experts", reason));
+        }
+        self.launch(stream, input, output.view, None)
+    }
+
+    /// The caller has the only access to `output`, which may be `input`.
+    fn launch(
+        &mut self,
+        stream: &Stream,
+        input: View<'_>,
+        output: View<'_>,
+        segments: Option<Segments>,
+    ) -> Result<()> {
+        let backend = self.table.stream().backend();
+        stream.serves(backend)?;
+        // The weights were admitted to the table's stream, so they go wherever the table does.
+        stream.admit("experts", self.table.stream().place())?;
+        let shape = [input.rows(), self.shape.hidden];
+        at_most("the number of rows", input.rows(), MAX_ROWS)?;
+        let input = stream.matrix("input", input, DType::FLOATS, shape)?;
+        let output = stream.matrix("output", output, DType::FLOATS, shape)?;
+        if input.rows == 0 {
+            return Ok(());
+        }
+        let needed = backend.ops.mlp_scratch_bytes(&self.shape, input.rows);
+        if scratch_bytes(needed) > self.scratch.bytes() {
+            let reason = format!("has {} rows, more than the experts' max_rows", input.rows);
+            return Err(Error::invalid("input", reason));
+        }
+        let scratch = self.scratch.view_mut(DType::U8, 1, scratch_bytes(needed))?;
+        let scratch = stream.scratch(Some(&scratch), needed)?;
+        let table = self.table.address;
+        let call = MlpCall { shape: self.shape, table, segments, input, output, scratch };
+        // SAFETY: the call was checked against this stream, and 'w keeps the table's weights.
+        unsafe { backend.ops.gated_mlp(stream.raw, &call) }
+    }
+}
+
+impl Experts for GatedMlp<'_> {
+    fn run(&mut self, stream: &Stream, batch: ExpertBatch<'_>) -> Result<()> {
+        let (index, experts) = (batch.index(), self.shape.experts);
+        if index.layout.keeps_remote {
+            let reason = "keeps remote rows, but the bundled experts index by local id";
+            return Err(Error::invalid("layout", reason));
+        }
+        let segments = Segments {
+            counts: stream.vector("counts", index.counts, DType::WORDS, experts)?.address,
+            offsets: stream.prefix("offsets", index.offsets, DType::WORDS, experts)?.address,
+        };
+        if experts == 0 {
+            return Ok(());
+        }
+        self.launch(stream, batch.input(), batch.output.view, Some(segments))
+    }
+}

@@ -1,0 +1,42 @@
+//! The operations of a Mixture-of-Experts token path, and their specification.
+//!
+//! Engines depend on the crate `moeity`, which re-exports what they need from here.
+//!
+//! - Arguments are checked once, in [`Moe`] and its neighbours. Backends implement the unsafe
+//!   traits in [`ops`] and trust the shapes, but never an index that lives in a caller's memory.
+//! - Backends are trait objects, so that an engine picks one at run time and compiles its own
+//!   code once.
+//! - [`reference`](mod@reference) is the specification: every backend gives its bits.
+
+mod backend;
+mod buffer;
+mod dtype;
+mod error;
+mod experts;
+pub mod fp8;
+pub mod host;
+mod layout;
+pub mod limits;
+pub mod math;
+pub mod ops;
+pub mod reference;
+mod router;
+mod spec;
+mod stage;
+mod status;
+mod stream;
+mod view;
+
+pub use backend::{Backend, DeviceInfo};
+pub use buffer::{Buffer, Shape};
+pub use dtype::{DType, Element};
+pub use error::{Error, Phase, Result};
+pub use experts::{ExpertBatch, Experts, GatedMlp, MlpWeights, Projection, RowIndex};
+pub use half::{bf16, f16};
+pub use layout::{Arrangement, Layout};
+pub use router::{Groups, Renormalize, Router, Score};
+pub use spec::Spec;
+pub use stage::{Combine, Moe, Permute, RouteInput, ScaleLayout, Shared, Sort};
+pub use status::{Faults, Status};
+pub use stream::{Graph, Stream};
+pub use view::{View, ViewMut};

@@ -1,0 +1,33 @@
+//! The largest sizes that every backend takes. Anything larger is an [`Error::Limit`].
+
+use crate::{Error, Result};
+
+/// Experts that a router chooses among, identity experts included.
+pub const MAX_EXPERTS: usize = 2048;
+/// Experts chosen for one token.
+pub const MAX_TOP_K: usize = 64;
+/// Shared experts fused into the routes as extra slots.
+pub const MAX_SHARED_EXPERTS: usize = 16;
+/// Groups of experts in a router.
+pub const MAX_GROUPS: usize = 256;
+/// Elements in a token's row, and in an expert's intermediate row.
+pub const MAX_HIDDEN: usize = 65_536;
+/// Assignments in a batch, and rows in a layout with their padding.
+pub const MAX_ROWS: usize = i32::MAX as usize;
+/// Tokens in a batch whose layout packs the slot and the token into one entry.
+pub const MAX_PACKED_TOKENS: usize = (1 << 24) - 1;
+/// Ranks in an exchange.
+pub const MAX_RANKS: usize = 1024;
+
+pub(crate) fn at_most(what: &'static str, value: usize, limit: usize) -> Result<()> {
+    if value > limit { Err(Error::Limit { what, value, limit }) } else { Ok(()) }
+}
+
+pub(crate) fn positive(argument: &'static str, value: usize) -> Result<()> {
+    if value == 0 { Err(Error::invalid(argument, "must be at least 1")) } else { Ok(()) }
+}
+
+pub(crate) fn hidden_size(hidden: usize) -> Result<()> {
+    positive("hidden size", hidden)?;
+    at_most("the hidden size", hidden, MAX_HIDDEN)
+}
