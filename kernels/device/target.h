@@ -14,9 +14,18 @@ using i32 = int;
 using i64 = long long;
 }  // namespace mo
 
+#if defined(__CUDACC_RTC__)
+#define MO_OFFSET(type, field) ((mo::u64) & (((type*)0)->field))
+#else
+#define MO_OFFSET(type, field) __builtin_offsetof(type, field)
+#endif
+
 #if defined(MOEITY_SIMULATOR)
 
-// The simulator has defined the same names before this file.
+// The simulator has defined the other names before this file.
+namespace mo {
+MO_INLINE u8* global_bytes(u64 address) { return reinterpret_cast<u8*>(address); }
+}  // namespace mo
 
 #elif defined(__CUDA_ARCH__)
 
@@ -36,6 +45,11 @@ MO_INLINE u32 grid_blocks() { return gridDim.x; }
 
 extern __shared__ __align__(16) u32 dynamic_shared[];
 MO_INLINE u32* shared_memory() { return dynamic_shared; }
+
+// An address that was loaded from memory, with the hint that spares its accesses a generic lookup.
+MO_INLINE u8* global_bytes(u64 address) {
+    return static_cast<u8*>(__cvta_global_to_generic(address));
+}
 
 MO_INLINE void sync_block() { __syncthreads(); }
 MO_INLINE void sync_wave() { __syncwarp(); }
@@ -116,6 +130,10 @@ MO_INLINE u32 grid_blocks() { return __builtin_amdgcn_grid_size_x() / block_thre
 
 extern __attribute__((shared, aligned(16))) u32 dynamic_shared[];
 MO_INLINE u32* shared_memory() { return dynamic_shared; }
+
+MO_INLINE u8* global_bytes(u64 address) {
+    return (u8*)reinterpret_cast<__attribute__((address_space(1))) u8*>(address);
+}
 
 MO_INLINE void sync_block() {
     __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");

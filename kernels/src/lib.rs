@@ -1,1 +1,21 @@
-//! x
+//! The one GPU source of moeity, and every operation implemented once over a [`Device`].
+//!
+//! Internal to the workspace: it may change in any release.
+//!
+//! - The entry points are a finite list, [`Kernel::ALL`], so that all that a user can launch is
+//!   compiled and executed in CI. They differ in the keys that a lane holds; element types are
+//!   branches on which a whole wave agrees.
+//! - Each takes one struct, declared in Rust. Its C++ twin is generated, with every offset asserted.
+//! - [`source`] is self-contained, so NVRTC, hiprtc, the offline compilers and the simulator all
+//!   see the same text.
+
+mod arguments;
+mod catalog;
+mod constants;
+mod device;
+mod plans;
+mod twin;
+
+pub use catalog::{Kernel, Role, source};
+pub use device::{Device, Launch};
+pub use plans::backend;

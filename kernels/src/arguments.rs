@@ -1,0 +1,226 @@
+//! The kernels' arguments. `moeity_core::ops` explains the fields that come straight from a call.
+
+use moeity_core::ops::{self, Matrix};
+
+use crate::constants::type_code;
+use crate::twin::{Pointer, Twin, twins};
+
+twins! {
+    /// Contiguous elements.
+    struct Values {
+        address: Pointer<u8>,
+        dtype: u32,
+    }
+
+    /// `count` rows, `stride` bytes apart.
+    struct Rows {
+        address: Pointer<u8>,
+        stride: u64,
+        dtype: u32,
+        count: u32,
+    }
+
+    /// A grid's waves cover `rows` rows at a time, each cut into `pieces` of `span` columns.
+    struct Tiling {
+        rows: u32,
+        pieces: u32,
+        span: u32,
+    }
+
+    struct Assignments {
+        ids: Values,
+        map: Values,
+        slots: u32,
+        experts: u32,
+        identity_experts: u32,
+        local_experts: u32,
+    }
+
+    /// A layout and its outputs.
+    struct RowIndex {
+        indices: Pointer<u32>,
+        offsets: Pointer<u32>,
+        counts: Pointer<u32>,
+        row_experts: Pointer<u32>,
+        block_experts: Pointer<u32>,
+        row_weights: Pointer<u32>,
+        rows: u32,
+        /// The block size, or `max_rows` if masked.
+        block: u32,
+        /// What `indices` holds in padding.
+        padding: u32,
+        is_masked: bool,
+    }
+
+    struct SortArgs {
+        assignments: Assignments,
+        index: RowIndex,
+        weights: Pointer<u32>,
+        positions: Pointer<u32>,
+        total: Pointer<u32>,
+        /// [blocks, buckets], from the counting launch.
+        block_counts: Pointer<u32>,
+        status: Pointer<u32>,
+        /// Assignments in all.
+        count: u32,
+        buckets: u32,
+        /// Assignments of one block.
+        block_run: u32,
+        /// The waves of a block that shared memory has counters for.
+        sorting_waves: u32,
+        keeps_remote: bool,
+        packed_indices: bool,
+        total_has_tokens: bool,
+    }
+
+    struct RouteArgs {
+        logits: Rows,
+        bias: Values,
+        expert_scales: Values,
+        given_table: Values,
+        given_rows: Values,
+        token_count: Values,
+        mask: Pointer<u8>,
+        ids: Values,
+        weights: Pointer<f32>,
+        status: Pointer<u32>,
+        /// Tokens of one block.
+        block_run: u32,
+        experts: u32,
+        top_k: u32,
+        slots: u32,
+        score: u32,
+        groups: u32,
+        group_size: u32,
+        groups_kept: u32,
+        given_table_rows: u32,
+        expert_capacity: u32,
+        sequence_length: u32,
+        jitter: f32,
+        eps: f32,
+        floor: f32,
+        scale: f32,
+        shared_weight: f32,
+        groups_by_two: bool,
+        has_given_ids: bool,
+        ranks_by_logit: bool,
+        softmax_of_chosen: bool,
+        renormalizes: bool,
+        /// Whether the one block goes on to `sort`.
+        sorts: bool,
+        sort: SortArgs,
+    }
+
+    struct Fp8 {
+        target: f32,
+        bias: u32,
+        largest: u32,
+        has_negative_zero: bool,
+    }
+
+    struct PermuteArgs {
+        input: Rows,
+        output: Rows,
+        input_scales: Rows,
+        output_scales: Rows,
+        positions: Pointer<u32>,
+        weights: Pointer<f32>,
+        sources: Pointer<u32>,
+        live: Pointer<u32>,
+        status: Pointer<u32>,
+        tiling: Tiling,
+        format: Fp8,
+        tokens: u32,
+        slots: u32,
+        columns: u32,
+        /// Scales that a token carries.
+        scale_columns: u32,
+        scale_bytes: u32,
+        scales_transposed: bool,
+        scales_are_exponents: bool,
+        /// Whether rows can move 16 bytes at a time.
+        is_wide: bool,
+    }
+
+    struct CombineArgs {
+        assignments: Assignments,
+        rows: Rows,
+        identity: Rows,
+        shared: Rows,
+        output: Rows,
+        shared_gate: Values,
+        weights: Pointer<f32>,
+        positions: Pointer<u32>,
+        poison: Pointer<u32>,
+        status: Pointer<u32>,
+        tiling: Tiling,
+        columns: u32,
+        weights_applied: bool,
+        is_wide: bool,
+    }
+
+    struct ProjectArgs {
+        input: Rows,
+        weight: Rows,
+        output: Rows,
+        bias: Values,
+        hidden: u32,
+    }
+
+    struct MlpArgs {
+        input: Rows,
+        /// f32 [rows, intermediate], between the two launches.
+        inner: Rows,
+        output: Rows,
+        table: Pointer<u64>,
+        offsets: Pointer<u32>,
+        counts: Pointer<u32>,
+        experts: u32,
+        hidden: u32,
+        intermediate: u32,
+        weight_type: u32,
+    }
+}
+
+impl From<Matrix> for Values {
+    fn from(matrix: Matrix) -> Self {
+        let address = Pointer::to(matrix.address, matrix.elements());
+        Self { address, dtype: type_code(matrix.dtype) }
+    }
+}
+
+impl From<Option<Matrix>> for Values {
+    fn from(matrix: Option<Matrix>) -> Self {
+        matrix.map(Self::from).unwrap_or_default()
+    }
+}
+
+impl From<Matrix> for Rows {
+    fn from(matrix: Matrix) -> Self {
+        Self {
+            address: Pointer::to(matrix.address, matrix.elements()),
+            stride: (matrix.stride * matrix.dtype.size()) as u64,
+            dtype: type_code(matrix.dtype),
+            count: matrix.rows as u32,
+        }
+    }
+}
+
+impl From<Option<Matrix>> for Rows {
+    fn from(matrix: Option<Matrix>) -> Self {
+        matrix.map(Self::from).unwrap_or_default()
+    }
+}
+
+impl From<ops::Assignments> for Assignments {
+    fn from(assignments: ops::Assignments) -> Self {
+        Self {
+            ids: assignments.ids.into(),
+            map: assignments.map.into(),
+            slots: assignments.ids.cols as u32,
+            experts: assignments.experts as u32,
+            identity_experts: assignments.identity_experts as u32,
+            local_experts: assignments.local_experts as u32,
+        }
+    }
+}

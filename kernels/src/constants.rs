@@ -1,0 +1,87 @@
+//! Numbers that the launch plans and the device source share. The C++ is generated from them.
+
+use std::fmt::Write;
+
+use moeity_core::{DType, Faults, Score, fp8, limits, math};
+
+/// Threads that do arithmetic together.
+pub(crate) const TEAM: usize = math::PARTIAL_SUMS;
+/// An absent index.
+pub(crate) const NONE: u32 = u32::MAX;
+/// Words that `block_scan` needs: one for each team of the largest block.
+pub(crate) const SCAN_SPARE: usize = 32;
+/// Loads that a lane has in flight while it copies a row.
+pub(crate) const COPY_DEPTH: usize = 2;
+/// The size of one term of a weighted sum in shared memory.
+pub(crate) const TERM_BYTES: usize = 16;
+/// Input rows that share one pass over the weights.
+pub(crate) const TILE_ROWS: usize = 4;
+
+pub(crate) fn type_code(dtype: DType) -> u32 {
+    dtype as u32
+}
+
+pub(crate) fn score_code(score: Score) -> u32 {
+    match score {
+        Score::Softmax => 0,
+        Score::Sigmoid => 1,
+        Score::SqrtSoftplus => 2,
+        _ => 3,
+    }
+}
+
+pub(crate) fn declarations() -> String {
+    let integers = [
+        ("TEAM", TEAM as u32),
+        ("NONE", NONE),
+        ("SCAN_SPARE", SCAN_SPARE as u32),
+        ("COPY_DEPTH", COPY_DEPTH as u32),
+        ("TERM_BYTES", TERM_BYTES as u32),
+        ("TILE_ROWS", TILE_ROWS as u32),
+        ("MAX_TOP_K", limits::MAX_TOP_K as u32),
+        ("MAX_GROUPS", limits::MAX_GROUPS as u32),
+        ("FP8_GROUP", fp8::GROUP as u32),
+        ("F32", type_code(DType::F32)),
+        ("F16", type_code(DType::F16)),
+        ("BF16", type_code(DType::BF16)),
+        ("I64", type_code(DType::I64)),
+        ("SOFTMAX", score_code(Score::Softmax)),
+        ("SIGMOID", score_code(Score::Sigmoid)),
+        ("SQRT_SOFTPLUS", score_code(Score::SqrtSoftplus)),
+        ("SPARSE_MIXER", score_code(Score::SparseMixer { jitter: 0.0 })),
+        ("BAD_ID", Faults::BAD_ID.bits()),
+        ("BAD_POSITION", Faults::BAD_POSITION.bits()),
+        ("MASKED_OVERFLOW", Faults::OVERFLOW.bits()),
+    ];
+    let floats = [
+        ("LARGEST", f32::MAX),
+        ("LOG2_E", std::f32::consts::LOG2_E),
+        ("SQRT_HALF", std::f32::consts::FRAC_1_SQRT_2),
+        ("EXP_MIN", math::EXP_MIN),
+        ("EXP_MAX", math::EXP_MAX),
+        ("ROUNDER", math::ROUNDER),
+        ("LN2_HIGH", math::LN2_HIGH),
+        ("LN2_LOW", math::LN2_LOW),
+        ("SOFTPLUS_LINEAR", math::SOFTPLUS_LINEAR),
+        ("MIN_AMAX", fp8::MIN_AMAX),
+    ];
+    let mut text = String::new();
+    for (name, value) in integers {
+        let _ = writeln!(text, "[[maybe_unused]] constexpr u32 {name} = {value}u;");
+    }
+    for (name, value) in floats {
+        let _ = writeln!(text, "[[maybe_unused]] constexpr float {name} = {};", literal(value));
+    }
+    text + &horner("exp_series", &math::EXP_SERIES) + &horner("log_series", &math::LOG_SERIES)
+}
+
+/// The value's exact decimal as a double, so that no compiler's rounding matters.
+fn literal(value: f32) -> String {
+    format!("{:e}f", f64::from(value))
+}
+
+fn horner(name: &str, coefficients: &[f32]) -> String {
+    let terms = coefficients.iter().map(|&coefficient| literal(coefficient));
+    let body = terms.reduce(|sum, term| format!("fused({sum}, x, {term})")).unwrap_or_default();
+    format!("MO_INLINE float {name}(float x) {{ return {body}; }}\n")
+}

@@ -1,0 +1,93 @@
+//! Launch plans: from a validated call to grids and arguments.
+
+mod multiply;
+mod route;
+mod rows;
+mod sort;
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use moeity_core::ops::{Operations, RawStream, Runtime, Stages};
+use moeity_core::{Backend, Result};
+
+use crate::twin::Twin;
+use crate::{Device, Kernel, Launch};
+
+/// The backend that runs every operation on `device`.
+pub fn backend(device: impl Device) -> Backend {
+    Backend::new(Gpu {
+        lanes: device.lanes() as usize,
+        processors: device.info().processors.max(1),
+        launches: AtomicU64::new(0),
+        device: Box::new(device),
+    })
+}
+
+struct Gpu {
+    device: Box<dyn Device>,
+    lanes: usize,
+    processors: usize,
+    launches: AtomicU64,
+}
+
+#[derive(Clone, Copy)]
+struct Grid {
+    blocks: usize,
+    threads: usize,
+    shared_bytes: usize,
+}
+
+/// Room for any kernel's argument.
+#[repr(align(8))]
+struct ArgumentBytes([u8; 768]);
+
+impl Gpu {
+    /// # Safety
+    ///
+    /// As for [`Device::launch`].
+    unsafe fn launch<A: Twin>(
+        &self,
+        stream: RawStream,
+        kernel: Kernel,
+        grid: Grid,
+        argument: &A,
+    ) -> Result<()> {
+        const { assert!(size_of::<A>() <= size_of::<ArgumentBytes>()) };
+        let mut bytes = ArgumentBytes([0; _]);
+        argument.store(&mut bytes.0);
+        let launch = Launch {
+            kernel,
+            blocks: grid.blocks as u32,
+            threads: grid.threads as u32,
+            shared_bytes: grid.shared_bytes as u32,
+            argument: &bytes.0[..size_of::<A>()],
+        };
+        self.launches.fetch_add(1, Ordering::Relaxed);
+        // SAFETY: the caller's promise.
+        unsafe { self.device.launch(stream, &launch) }
+    }
+}
+
+impl Operations for Gpu {
+    fn runtime(&self) -> &dyn Runtime {
+        &*self.device
+    }
+
+    fn prepare(&self, stages: Stages) -> Result<()> {
+        use Kernel::*;
+        let kernels = match stages {
+            Stages::Tokens { logits } => {
+                let router = logits.map(route::kernel_for);
+                router.into_iter().chain([Count, Sort, Permute, Quantize, Combine]).collect()
+            }
+            Stages::Projection => vec![Project],
+            Stages::GatedMlp => vec![GateAndUp, Down],
+            Stages::Exchange => vec![],
+        };
+        self.device.load(&kernels)
+    }
+
+    fn launches(&self) -> Option<u64> {
+        Some(self.launches.load(Ordering::Relaxed))
+    }
+}

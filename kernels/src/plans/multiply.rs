@@ -1,0 +1,63 @@
+use moeity_core::ops::{Matrix, MlpCall, MlpShape, Multiplying, ProjectCall, RawStream};
+use moeity_core::{DType, Result};
+
+use super::{Gpu, Grid};
+use crate::Kernel;
+use crate::arguments::{MlpArgs, ProjectArgs};
+use crate::constants::{TEAM, TILE_ROWS, type_code};
+
+const THREADS: usize = 256;
+/// About what is resident. More would only repeat the walk over the experts.
+const BLOCKS_PER_PROCESSOR: usize = 4;
+
+impl Gpu {
+    /// A grid for at most `items` products of a pair of weight rows and a tile of input rows.
+    fn grid_for_products(&self, items: usize) -> Grid {
+        let blocks = items.div_ceil(THREADS / TEAM).min(self.processors * BLOCKS_PER_PROCESSOR);
+        Grid { blocks, threads: THREADS, shared_bytes: 0 }
+    }
+}
+
+impl Multiplying for Gpu {
+    unsafe fn project(&self, stream: RawStream, call: &ProjectCall) -> Result<()> {
+        let argument = ProjectArgs {
+            input: call.input.into(),
+            weight: call.weight.into(),
+            output: call.output.into(),
+            bias: call.bias.into(),
+            hidden: call.input.cols as u32,
+        };
+        let items = call.input.rows.div_ceil(TILE_ROWS) * call.weight.rows.div_ceil(2);
+        // SAFETY: the kernel stays within the call's matrices, for which the caller vouches.
+        unsafe { self.launch(stream, Kernel::Project, self.grid_for_products(items), &argument) }
+    }
+
+    fn mlp_scratch_bytes(&self, shape: &MlpShape, rows: usize) -> usize {
+        rows * shape.intermediate * size_of::<f32>()
+    }
+
+    unsafe fn gated_mlp(&self, stream: RawStream, call: &MlpCall) -> Result<()> {
+        let (MlpShape { experts, hidden, intermediate, dtype }, rows) =
+            (call.shape, call.input.rows);
+        let argument = MlpArgs {
+            input: call.input.into(),
+            inner: Matrix::dense(call.scratch, DType::F32, rows, intermediate).into(),
+            output: call.output.into(),
+            table: call.table.into(),
+            offsets: call.segments.map(|segments| segments.offsets).into(),
+            counts: call.segments.map(|segments| segments.counts).into(),
+            experts: experts as u32,
+            hidden: hidden as u32,
+            intermediate: intermediate as u32,
+            weight_type: type_code(dtype),
+        };
+        let tiles = rows.min(rows / TILE_ROWS + experts);
+        let first = self.grid_for_products(tiles * intermediate);
+        let second = self.grid_for_products(tiles * hidden.div_ceil(2));
+        // SAFETY: the kernels stay within the call's matrices, for which the caller vouches.
+        unsafe {
+            self.launch(stream, Kernel::GateAndUp, first, &argument)?;
+            self.launch(stream, Kernel::Down, second, &argument)
+        }
+    }
+}

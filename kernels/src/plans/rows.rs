@@ -1,0 +1,118 @@
+use moeity_core::Result;
+use moeity_core::fp8::Format;
+use moeity_core::ops::{CombineCall, Matrix, PermuteCall, Permuting, RawStream, Scales};
+
+use super::{Gpu, Grid};
+use crate::Kernel;
+use crate::arguments::{CombineArgs, Fp8, PermuteArgs, Tiling};
+use crate::constants::{COPY_DEPTH, TERM_BYTES};
+
+const THREADS: usize = 256;
+/// Twice what can be resident, so that a late block costs little.
+const BLOCKS_PER_PROCESSOR: usize = 16;
+/// Bytes that a lane copies in one pass.
+pub(super) const COPY_PASS: usize = 16 * COPY_DEPTH;
+
+/// Whether every row starts on 16 bytes.
+pub(super) fn is_aligned(matrix: &Matrix) -> bool {
+    let stride = if matrix.rows > 1 { matrix.stride * matrix.dtype.size() } else { 0 };
+    matrix.address.0.is_multiple_of(16) && stride.is_multiple_of(16)
+}
+
+impl Gpu {
+    /// Shares a matrix among waves, whose lanes take `pass` columns at a time. A few rows are cut
+    /// finely, to use the whole device; many are not, since each piece looks its row up again.
+    pub(super) fn tile(&self, rows: usize, columns: usize, pass: usize) -> (Tiling, Grid) {
+        let block_waves = THREADS / self.lanes;
+        let waves = self.processors * BLOCKS_PER_PROCESSOR * block_waves;
+        let passes = columns.div_ceil(pass * self.lanes);
+        let span = (rows * passes / (4 * waves)).clamp(1, passes) * pass * self.lanes;
+        let pieces = columns.div_ceil(span);
+        let rows = rows.div_ceil(rows.div_ceil((waves / pieces).max(1)));
+        let tiling = Tiling { rows: rows as u32, pieces: pieces as u32, span: span as u32 };
+        let blocks = (rows * pieces).div_ceil(block_waves);
+        (tiling, Grid { blocks, threads: THREADS, shared_bytes: 0 })
+    }
+
+    /// Adds room for each wave's list of `terms` terms.
+    pub(super) fn with_terms(&self, grid: Grid, terms: usize) -> Grid {
+        Grid { shared_bytes: grid.threads / self.lanes * terms * TERM_BYTES, ..grid }
+    }
+}
+
+impl Permuting for Gpu {
+    unsafe fn permute(&self, stream: RawStream, call: &PermuteCall) -> Result<()> {
+        let &PermuteCall { input, output, positions, .. } = call;
+        // What a column is, how many a lane takes at a time, and how many make whole accesses.
+        let (kernel, columns, pass, whole) = match call.scales {
+            Scales::Quantize { .. } => (Kernel::Quantize, input.cols, 16, 16),
+            _ if call.weights.is_some() => (Kernel::Permute, input.cols, 8, 8),
+            _ => (Kernel::Permute, input.row_bytes(), COPY_PASS, 16),
+        };
+        let (tiling, grid) = self.tile(positions.rows, columns, pass);
+        let mut argument = PermuteArgs {
+            input: input.into(),
+            output: output.into(),
+            positions: positions.address.into(),
+            weights: call.weights.into(),
+            sources: call.gather.map(|gather| gather.sources).into(),
+            live: call.gather.map(|gather| gather.live).into(),
+            status: call.status.into(),
+            tiling,
+            tokens: positions.rows as u32,
+            slots: positions.cols as u32,
+            columns: columns as u32,
+            is_wide: is_aligned(&input) && is_aligned(&output) && columns.is_multiple_of(whole),
+            ..PermuteArgs::default()
+        };
+        match call.scales {
+            Scales::None => {}
+            Scales::Carry { input, output, column_major } => {
+                argument.input_scales = input.into();
+                argument.output_scales = output.into();
+                argument.scale_columns = input.cols as u32;
+                argument.scale_bytes = input.dtype.size() as u32;
+                argument.scales_transposed = column_major;
+            }
+            Scales::Quantize { format, output, layout } => {
+                argument.output_scales = output.into();
+                argument.scale_bytes = 4;
+                argument.scales_transposed = layout.is_column_major();
+                argument.scales_are_exponents = layout.is_ue8m0();
+                argument.format = Fp8 {
+                    target: format.target(),
+                    bias: format.bias(),
+                    largest: format.largest().into(),
+                    has_negative_zero: format == Format::Fn,
+                };
+            }
+        }
+        // SAFETY: the kernel stays within the call's matrices, for which the caller vouches.
+        unsafe { self.launch(stream, kernel, grid, &argument) }
+    }
+
+    unsafe fn combine(&self, stream: RawStream, call: &CombineCall) -> Result<()> {
+        let output = call.output;
+        let (tiling, grid) = self.tile(output.rows, output.cols, 8);
+        let matrices = [Some(call.rows), call.identity, call.shared, Some(output)];
+        let argument = CombineArgs {
+            assignments: call.assignments.into(),
+            rows: call.rows.into(),
+            identity: call.identity.into(),
+            shared: call.shared.into(),
+            output: output.into(),
+            shared_gate: call.shared_gate.into(),
+            weights: call.weights.into(),
+            positions: call.positions.into(),
+            poison: call.poison.into(),
+            status: call.status.into(),
+            tiling,
+            columns: output.cols as u32,
+            weights_applied: call.weights_applied,
+            is_wide: matrices.iter().flatten().all(is_aligned) && output.cols.is_multiple_of(8),
+        };
+        let grid = self.with_terms(grid, call.assignments.ids.cols + 1);
+        // SAFETY: the kernel stays within the call's matrices, for which the caller vouches.
+        unsafe { self.launch(stream, Kernel::Combine, grid, &argument) }
+    }
+}

@@ -1,0 +1,89 @@
+use moeity_core::ops::{RawStream, SortCall, Sorting};
+use moeity_core::{Arrangement, Result};
+
+use super::{Gpu, Grid};
+use crate::Kernel;
+use crate::arguments::{RowIndex, SortArgs};
+use crate::catalog::SHARED_LIMIT;
+use crate::constants::SCAN_SPARE;
+use crate::twin::Pointer;
+
+const THREADS: usize = Kernel::Sort.max_threads() as usize;
+/// Up to here one block is quicker than a second launch.
+const BLOCK_RUN: usize = 2048;
+/// Every block reads every block's counts, which spares a scanning launch but bounds the blocks.
+const MAX_BLOCKS: usize = 128;
+
+fn blocks_for(assignments: usize) -> usize {
+    assignments.div_ceil(BLOCK_RUN).clamp(1, MAX_BLOCKS)
+}
+
+impl Gpu {
+    /// The arguments of a sort by `blocks` blocks of `threads`, and the grid with its shared memory.
+    pub(super) fn plan_sort(
+        &self,
+        call: &SortCall,
+        blocks: usize,
+        threads: usize,
+    ) -> (SortArgs, Grid) {
+        let &SortCall { layout, buckets, rows, .. } = call;
+        let count = call.assignments.ids.elements();
+        let block_run = count.div_ceil(blocks);
+        let fixed_words = SCAN_SPARE + 2 * buckets + 1;
+        let waves_that_fit = (SHARED_LIMIT / 4 - fixed_words) / buckets.max(1);
+        let sorting_waves =
+            block_run.div_ceil(self.lanes).clamp(1, waves_that_fit.min(threads / self.lanes));
+        let (Arrangement::Blocks(block) | Arrangement::Masked(block)) = layout.arrangement;
+        let argument = SortArgs {
+            assignments: call.assignments.into(),
+            index: RowIndex {
+                indices: Pointer::to(call.indices, rows),
+                offsets: call.offsets.into(),
+                counts: Pointer::to(call.counts, buckets),
+                row_experts: Pointer::to(call.row_experts, rows),
+                block_experts: Pointer::to(call.block_experts, rows),
+                row_weights: Pointer::to(call.row_weights, rows),
+                rows: rows as u32,
+                block: block as u32,
+                padding: call.padding() as u32,
+                is_masked: matches!(layout.arrangement, Arrangement::Masked(_)),
+            },
+            weights: Pointer::to(call.weights, count),
+            positions: Pointer::to(call.positions, count),
+            total: call.total.map(|total| total.address).into(),
+            block_counts: Pointer::to(call.scratch, (blocks - 1) * buckets),
+            status: call.status.into(),
+            count: count as u32,
+            buckets: buckets as u32,
+            block_run: block_run as u32,
+            sorting_waves: sorting_waves as u32,
+            keeps_remote: layout.keeps_remote,
+            packed_indices: layout.packed_indices,
+            total_has_tokens: call.total.is_some_and(|total| total.cols > 1),
+        };
+        let shared_bytes = 4 * (fixed_words + sorting_waves * buckets);
+        (argument, Grid { blocks, threads, shared_bytes })
+    }
+}
+
+impl Sorting for Gpu {
+    fn sort_scratch_bytes(&self, assignments: usize, experts: usize) -> usize {
+        match blocks_for(assignments) {
+            1 => 0,
+            blocks => 4 * blocks * experts,
+        }
+    }
+
+    unsafe fn sort(&self, stream: RawStream, call: &SortCall) -> Result<()> {
+        let blocks = blocks_for(call.assignments.ids.elements());
+        let (argument, grid) = self.plan_sort(call, blocks, THREADS);
+        // SAFETY: the kernels stay within the call's matrices, for which the caller vouches.
+        unsafe {
+            if blocks > 1 {
+                let grid = Grid { shared_bytes: 4 * call.buckets, ..grid };
+                self.launch(stream, Kernel::Count, grid, &argument)?;
+            }
+            self.launch(stream, Kernel::Sort, grid, &argument)
+        }
+    }
+}
