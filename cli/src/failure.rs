@@ -1,0 +1,45 @@
+//! Why a command stops, and with which exit status.
+
+use std::fmt::Display;
+use std::io::Write;
+use std::process::ExitCode;
+
+use moeity_core::Error;
+
+pub type Result<T, E = Failure> = std::result::Result<T, E>;
+
+#[derive(Debug)]
+pub struct Failure {
+    status: u8,
+    message: String,
+}
+
+impl Failure {
+    /// Bad usage or input: status 2.
+    pub fn usage(message: impl Display) -> Self {
+        Self { status: 2, message: message.to_string() }
+    }
+
+    /// Any other failure: status 1.
+    pub fn other(message: impl Display) -> Self {
+        Self { status: 1, message: message.to_string() }
+    }
+
+    pub fn report(self) -> ExitCode {
+        // `eprintln!` would panic on a closed pipe.
+        let _ = writeln!(std::io::stderr(), "error: {}", self.message);
+        ExitCode::from(self.status)
+    }
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::DType { .. }
+            | Error::Shape { .. }
+            | Error::Limit { .. }
+            | Error::Invalid { .. } => Self::usage(error),
+            _ => Self::other(error),
+        }
+    }
+}

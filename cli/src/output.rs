@@ -1,0 +1,34 @@
+//! Standard output: text for people, or one JSON document.
+
+use std::fmt::Display;
+use std::io::{ErrorKind, Write};
+
+use serde::Serialize;
+
+use crate::failure::{Failure, Result};
+
+/// The only way to standard output, since `println!` panics on a closed pipe.
+#[derive(Clone, Copy, clap::Args)]
+pub struct Output {
+    /// Print one JSON document instead of text
+    #[arg(long, global = true, display_order = 100)]
+    json: bool,
+}
+
+impl Output {
+    /// Prints a command's one report, and ends it with a newline.
+    pub fn print(self, report: &(impl Serialize + Display)) -> Result<()> {
+        let text = match self.json {
+            true => serde_json::to_string_pretty(report).map_err(Failure::other)?,
+            false => report.to_string(),
+        };
+        let mut stdout = std::io::stdout().lock();
+        match writeln!(stdout, "{}", text.trim_end()).and_then(|()| stdout.flush()) {
+            // A reader that has seen enough, like `head`, does not change the command's verdict.
+            Err(error) if error.kind() != ErrorKind::BrokenPipe => {
+                Err(Failure::other(format!("cannot write to standard output: {error}")))
+            }
+            _ => Ok(()),
+        }
+    }
+}
