@@ -26,8 +26,7 @@ impl Failure {
     }
 
     pub fn report(self) -> ExitCode {
-        // `eprintln!` would panic on a closed pipe.
-        let _ = writeln!(std::io::stderr(), "error: {}", self.message);
+        tell("error", &self.message);
         ExitCode::from(self.status)
     }
 }
@@ -42,4 +41,23 @@ impl From<Error> for Failure {
             _ => Self::other(error),
         }
     }
+}
+
+impl From<moeity_formats::Error> for Failure {
+    fn from(error: moeity_formats::Error) -> Self {
+        match error {
+            moeity_formats::Error::Input { .. } => Self::usage(error),
+            _ => Self::other(error),
+        }
+    }
+}
+
+/// Notes something odd that does not stop the command.
+pub fn warn(message: impl Display) {
+    tell("warning", message);
+}
+
+fn tell(kind: &str, message: impl Display) {
+    // `eprintln!` would panic on a closed pipe.
+    let _ = writeln!(std::io::stderr(), "{kind}: {message}");
 }

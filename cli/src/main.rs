@@ -4,6 +4,8 @@ mod backend;
 mod devices;
 mod failure;
 mod output;
+mod route;
+mod transfer;
 
 use std::process::ExitCode;
 
@@ -24,6 +26,8 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Choose each token's experts from router logits, as a model's config says
+    Route(route::Args),
     /// Show the device that a backend runs on
     Device(devices::Args),
 }
@@ -38,6 +42,7 @@ fn main() -> ExitCode {
 
 fn execute(command: Command, output: Output) -> Result<()> {
     match command {
+        Command::Route(args) => route::execute(&args, output),
         Command::Device(args) => devices::execute(&args, output),
     }
 }

@@ -1,0 +1,152 @@
+//! One MoE block of a Hugging Face checkpoint.
+
+mod block;
+mod shards;
+
+use std::fmt::Debug;
+use std::path::{Path, PathBuf};
+
+use crate::{Error, ModelConfig, Result, Tensor};
+use shards::Shards;
+
+/// The model types whose blocks can be loaded. All known types can be routed.
+const LOADABLE: [&str; 7] =
+    ["deepseek_v3", "glm4_moe", "granitemoe", "mixtral", "olmoe", "qwen2_moe", "qwen3_moe"];
+
+/// The weights of one layer's MoE block, as stored: f32, f16 or bf16.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Block {
+    /// The gate's linear layer, `[experts, hidden]`.
+    pub gate: Tensor,
+    /// The selection bias, `[experts]`.
+    pub bias: Option<Tensor>,
+    /// The routed experts, all of one shape and type.
+    pub experts: Vec<Mlp>,
+    /// The shared experts, as one wide expert.
+    pub shared: Option<Mlp>,
+    /// `[1, hidden]`: the sigmoid of its product with a token weighs the shared expert (Qwen).
+    pub shared_gate: Option<Tensor>,
+}
+
+/// One expert: `down · (silu(gate · x) ∘ (up · x))`.
+#[derive(Clone, Debug)]
+pub struct Mlp {
+    /// `[intermediate, hidden]`.
+    pub gate: Tensor,
+    /// `[intermediate, hidden]`.
+    pub up: Tensor,
+    /// `[hidden, intermediate]`.
+    pub down: Tensor,
+}
+
+/// Where a checkpoint's files come from.
+pub(crate) trait Source: Debug + Send + Sync {
+    /// The directory or the id, as the user wrote it.
+    fn name(&self) -> &Path;
+
+    /// A file's path if it is on this machine already.
+    fn at_hand(&self, file: &str) -> Option<PathBuf>;
+
+    /// A file's path, or `None` if there is no such file.
+    fn fetch(&self, file: &str) -> Result<Option<PathBuf>> {
+        Ok(self.at_hand(file))
+    }
+
+    /// The error for a file that is needed and that [`Self::fetch`] did not find.
+    fn missing(&self, what: &str) -> Error {
+        Error::input(self.name(), format!("has no {what}"))
+    }
+}
+
+impl Source for PathBuf {
+    fn name(&self) -> &Path {
+        self
+    }
+
+    fn at_hand(&self, file: &str) -> Option<PathBuf> {
+        Some(self.join(file)).filter(|path| path.exists())
+    }
+}
+
+/// A checkpoint in safetensors form: one file, or shards with an index.
+#[derive(Debug)]
+pub struct Checkpoint {
+    config: ModelConfig,
+    source: Box<dyn Source>,
+}
+
+impl Checkpoint {
+    /// Reads the config of the checkpoint in `directory`, and refuses what cannot be run.
+    pub fn open(directory: impl AsRef<Path>) -> Result<Self> {
+        match directory.as_ref() {
+            path if path.is_dir() => Self::new(Box::new(path.to_owned())),
+            path if path.exists() => {
+                Err(Error::input(path, "is a file; name the directory that holds the checkpoint"))
+            }
+            path => Err(Error::input(path, "no such directory")),
+        }
+    }
+
+    /// Like [`Self::open`] for a directory or, if it cannot be one, an id on the Hugging Face hub.
+    /// Files download when they are needed, into the hub's cache, with progress on standard error.
+    #[cfg(feature = "hub")]
+    pub fn find(directory_or_id: impl AsRef<Path>) -> Result<Self> {
+        match crate::hub::id(directory_or_id.as_ref()) {
+            Some(id) => Self::new(Box::new(crate::hub::Repository::open(id)?)),
+            None => Self::open(directory_or_id),
+        }
+    }
+
+    fn new(source: Box<dyn Source>) -> Result<Self> {
+        let path = source.fetch("config.json")?.ok_or_else(|| source.missing("config.json"))?;
+        let config = ModelConfig::read(path)?;
+        let (keys, model_type) = (&config.keys, config.model_type);
+        // MLX writes the second.
+        if let Some(key) = ["quantization_config", "quantization"].iter().find(|key| keys.has(key))
+        {
+            let reason = "only f32, f16 and bf16 weights can be run";
+            return Err(keys.error(format!("the checkpoint is quantised (`{key}`); {reason}")));
+        }
+        if !LOADABLE.contains(&model_type) {
+            return Err(keys.error(format!(
+                "`model_type` \"{model_type}\" can be routed, but blocks can be loaded only for {}",
+                LOADABLE.join(", ")
+            )));
+        }
+        match keys.text(&["hidden_act"])? {
+            None | Some("silu" | "swish") => Ok(Self { config, source }),
+            Some(other) => {
+                let expected = "\"silu\": the bundled experts have no other activation";
+                Err(keys.unsupported("hidden_act", other, expected))
+            }
+        }
+    }
+
+    /// The model's config.
+    pub fn config(&self) -> &ModelConfig {
+        &self.config
+    }
+
+    /// Maps the block of `layer`, counted from 0. Only the shards that hold it are touched.
+    pub fn block(&self, layer: usize) -> Result<Block> {
+        let keys = &self.config.keys;
+        // What the config alone shows is refused before anything downloads.
+        if let Some(layers) = keys.count(&["num_hidden_layers"])?.filter(|&count| layer >= count) {
+            let reason = format!("has no layer {layer}: it has {layers} layers, counted from 0");
+            return Err(Error::input(self.source.name(), reason));
+        }
+        let step = keys.count(&["decoder_sparse_step"])?.unwrap_or(1);
+        if layer < keys.count(&["first_k_dense_replace"])?.unwrap_or(0)
+            || keys.counts("mlp_only_layers")?.is_some_and(|dense| dense.contains(&layer))
+            || !layer.wrapping_add(1).is_multiple_of(step)
+        {
+            return Err(dense(self.source.name(), layer));
+        }
+        block::load(&self.config, Shards::open(&*self.source)?, layer)
+    }
+}
+
+fn dense(model: &Path, layer: usize) -> Error {
+    Error::input(model, format!("layer {layer} is dense: it has no experts"))
+}

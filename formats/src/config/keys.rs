@@ -1,0 +1,110 @@
+//! Typed values of a `config.json`, under any of their spellings.
+
+use std::fmt::Display;
+use std::path::PathBuf;
+
+use serde_json::Value;
+
+use crate::json::Object;
+use crate::{Error, Result};
+
+/// A null counts as absent.
+#[derive(Clone, Debug)]
+pub(crate) struct Keys {
+    path: PathBuf,
+    object: Object,
+}
+
+impl Keys {
+    /// The language model's keys: those of `text_config` hide the outer ones, but for the type.
+    pub fn new(path: PathBuf, mut object: Object) -> Self {
+        if let Some(Value::Object(inner)) = object.remove("text_config") {
+            for (key, value) in inner {
+                let is_set = object.get(&key).is_some_and(|outer| !outer.is_null());
+                if !(is_set && (key == "model_type" || value.is_null())) {
+                    object.insert(key, value);
+                }
+            }
+        }
+        Self { path, object }
+    }
+
+    pub fn error(&self, reason: impl ToString) -> Error {
+        Error::input(&self.path, reason)
+    }
+
+    pub fn has(&self, key: &str) -> bool {
+        self.object.get(key).is_some_and(|value| !value.is_null())
+    }
+
+    /// Whether one of `keys` is written as null, which is how a feature is switched off.
+    pub fn is_null(&self, keys: &[&str]) -> bool {
+        keys.iter().any(|&key| self.object.get(key).is_some_and(Value::is_null))
+    }
+
+    pub fn count(&self, keys: &[&str]) -> Result<Option<usize>> {
+        self.get(keys, "a whole number, not negative", whole)
+    }
+
+    pub fn required(&self, keys: &[&str], what: &str) -> Result<usize> {
+        self.count(keys)?
+            .ok_or_else(|| self.error(format!("does not give {what} (`{}`)", keys.join("`, `"))))
+    }
+
+    pub fn counts(&self, key: &str) -> Result<Option<Vec<usize>>> {
+        self.get(&[key], "a list of whole numbers", |list| {
+            list.as_array()?.iter().map(whole).collect()
+        })
+    }
+
+    pub fn number(&self, key: &str) -> Result<Option<f32>> {
+        self.get(&[key], "a number", |value| value.as_f64().map(|number| number as f32))
+    }
+
+    pub fn flag(&self, keys: &[&str]) -> Result<Option<bool>> {
+        self.get(keys, "true or false", |value| {
+            value.as_bool().or(whole(value).filter(|&bit| bit <= 1).map(|bit| bit == 1))
+        })
+    }
+
+    pub fn text(&self, keys: &[&str]) -> Result<Option<&str>> {
+        self.get(keys, "a string", Value::as_str)
+    }
+
+    pub fn texts(&self, key: &str) -> Result<Option<Vec<&str>>> {
+        self.get(&[key], "a list of strings", |list| {
+            list.as_array()?.iter().map(Value::as_str).collect()
+        })
+    }
+
+    pub fn unsupported(&self, key: &str, value: &str, expected: impl Display) -> Error {
+        self.error(format!("`{key}` is \"{value}\", expected {expected}"))
+    }
+
+    /// Spellings that disagree are refused, since engines differ in which one they read.
+    fn get<'a, T: PartialEq>(
+        &'a self,
+        keys: &[&str],
+        expected: &str,
+        convert: impl Fn(&'a Value) -> Option<T>,
+    ) -> Result<Option<T>> {
+        let mut found: Option<(&str, T)> = None;
+        for &key in keys.iter().filter(|key| self.has(key)) {
+            let raw = &self.object[key];
+            let value = convert(raw)
+                .ok_or_else(|| self.error(format!("`{key}` is {raw}, expected {expected}")))?;
+            if let Some((other, _)) = found.filter(|(_, earlier)| *earlier != value) {
+                let earlier = &self.object[other];
+                return Err(self.error(format!("`{other}` is {earlier}, but `{key}` is {raw}")));
+            }
+            found = Some((key, value));
+        }
+        Ok(found.map(|(_, value)| value))
+    }
+}
+
+/// Tools that hold every number as a float write 8 as 8.0.
+fn whole(value: &Value) -> Option<usize> {
+    let exact = value.as_u64().map(|number| usize::try_from(number).unwrap_or(usize::MAX));
+    exact.or(value.as_f64().filter(|x| *x >= 0.0 && x.fract() == 0.0).map(|x| x as usize))
+}
