@@ -1,0 +1,64 @@
+//! The cases. Each is a function of its group's module.
+
+mod broke;
+mod combine;
+mod fp8;
+mod invariance;
+mod large;
+mod multiply;
+mod permute;
+mod route;
+mod sort;
+
+use crate::Case;
+
+/// The one list of cases: hands the quick groups, and then the large one, to another macro.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! with_cases {
+    ($then:path, $($arguments:tt)*) => {
+        $then! {
+            $($arguments)*
+            [
+                route {
+                    random with_sort published_models expert_counts limits saturation
+                    expert_capacity many_tokens
+                }
+                sort { random boundaries many_ids each_output_alone launches linear_scratch }
+                permute { random quantized carried_scales widths many_rows repeated_positions }
+                fp8 { every_code_and_boundary every_half_value scales }
+                combine { random widths many_rows rounding }
+                multiply { projection exact_projection experts model_shapes bad_segments }
+                invariance { routing projection chain }
+                broke {
+                    non_finite_logits negative_bias_in_groups vanishing_sigmoid equal_logits
+                    every_expert_competes no_tokens strided_logits huge_row_stride one_order
+                    one_expert skipped_rows_of_nan
+                }
+            ]
+            large { long_prefill huge_row_stride }
+        }
+    };
+}
+
+macro_rules! tables {
+    ([$($group:ident { $($name:ident)* })*] $large:ident { $($large_name:ident)* }) => {
+        const QUICK: &[Case] = &[$($(tables!(@case $group $name),)*)*];
+        const LARGE: &[Case] = &[$(tables!(@case $large $large_name),)*];
+    };
+    (@case $group:ident $name:ident) => {
+        Case { name: concat!(stringify!($group), "::", stringify!($name)), check: $group::$name }
+    };
+}
+
+with_cases!(tables,);
+
+/// Every case that needs little memory.
+pub fn cases() -> impl Iterator<Item = Case> {
+    QUICK.iter().copied()
+}
+
+/// The cases that need 6 GB of the backend's memory.
+pub fn large_cases() -> impl Iterator<Item = Case> {
+    LARGE.iter().copied()
+}

@@ -1,0 +1,39 @@
+//! One seeded suite that holds every backend to the scalar reference, bit for bit.
+//!
+//! A test binary instantiates it in a line, and gets one `#[test]` for each case:
+//!
+//! ```
+//! use moeity_conformance::Target;
+//! moeity_conformance::tests!([Target::new(|_rank| Ok(moeity_core::reference::backend()))]);
+//! # fn main() {}
+//! ```
+//!
+//! A program goes through [`cases`] itself:
+//!
+//! ```
+//! use moeity_conformance::{Options, Target, cases};
+//!
+//! let target = Target::new(|_rank| Ok(moeity_core::reference::backend()))
+//!     .options(Options::default().cases(4).seed(7));
+//! for case in cases().filter(|case| case.name() == "sort::random") {
+//!     case.run(&target)?;
+//! }
+//! # Ok::<(), moeity_conformance::Failure>(())
+//! ```
+
+mod calls;
+mod case;
+mod cases;
+mod context;
+mod device;
+mod job;
+mod strategies;
+mod target;
+mod tensor;
+mod values;
+
+#[doc(hidden)]
+pub use case::run_test;
+pub use case::{Case, Failure, Verdict};
+pub use cases::{cases, large_cases};
+pub use target::{Options, Target};
