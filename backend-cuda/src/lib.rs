@@ -9,7 +9,8 @@ mod context;
 mod driver;
 
 use cudarc::driver::sys::CUdevice_attribute::{self, *};
-use moeity_compile::{Embedded, Gpu, Images, Target, Vendor, text_of};
+pub use moeity_compile::Embedded;
+use moeity_compile::{Gpu, Images, Target, Vendor, text_of};
 use moeity_core::{Backend, DeviceInfo, Result};
 
 use crate::api::{Api, call};

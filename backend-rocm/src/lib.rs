@@ -10,7 +10,8 @@ mod sys;
 
 use std::ffi::c_char;
 
-use moeity_compile::{Embedded, Gpu, Images, Target, Vendor};
+pub use moeity_compile::Embedded;
+use moeity_compile::{Gpu, Images, Target, Vendor};
 use moeity_core::{Backend, DeviceInfo, Result};
 
 use crate::api::call;

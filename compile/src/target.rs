@@ -1,3 +1,4 @@
+use std::collections::BTreeSet;
 use std::fmt;
 use std::str::FromStr;
 
@@ -46,6 +47,12 @@ pub struct Target {
 }
 
 impl Target {
+    /// Parses names that commas, semicolons or spaces separate. The result is sorted, and distinct.
+    pub fn list(names: &str) -> Result<Vec<Self>> {
+        let names = names.split([',', ';']).flat_map(str::split_whitespace);
+        Ok(names.map(str::parse).collect::<Result<BTreeSet<_>>>()?.into_iter().collect())
+    }
+
     /// The card's maker.
     pub fn vendor(self) -> Vendor {
         self.vendor
@@ -138,6 +145,14 @@ mod tests {
         ] {
             assert_eq!((target(name).to_string().as_str(), target(name).lanes()), (plain, lanes));
         }
+    }
+
+    #[test]
+    fn lists_take_any_separator() {
+        let list = Target::list(" gfx942:xnack-;sm_90, sm_80\r\nsm_90a,");
+        assert_eq!(list.unwrap(), ["sm_80", "sm_90", "gfx942"].map(target));
+        assert_eq!(Target::list(" , ").unwrap(), []);
+        assert!(Target::list("sm_90,h100").unwrap_err().to_string().contains("h100"));
     }
 
     #[test]
