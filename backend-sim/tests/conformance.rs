@@ -1,0 +1,37 @@
+//! The conformance suite on the real kernels, at both lane counts.
+
+use moeity_conformance::{Options, Target};
+use moeity_sim::{Lanes, Simulator};
+
+/// The seed of the inputs decides the schedules too, and differs from rank to rank.
+fn target(lanes: Lanes, processors: usize, options: Options) -> Target {
+    let seed = options.or_from_env().seed << 16;
+    let simulator = Simulator::new(lanes).processors(processors);
+    Target::new(move |rank| Ok(simulator.seed(seed + rank as u64).backend())).options(options)
+}
+
+mod sim32 {
+    use super::*;
+
+    moeity_conformance::tests!([target(Lanes::ThirtyTwo, 2, Options::default())]);
+}
+
+mod sim64 {
+    use super::*;
+
+    moeity_conformance::tests!([target(Lanes::SixtyFour, 2, Options::default())]);
+}
+
+/// With the grids of a large card, which cut rows finely, and with other inputs.
+mod graphs {
+    use super::*;
+
+    fn options() -> Options {
+        Options::default().cases(16).seed(1).graphs(true)
+    }
+
+    moeity_conformance::tests!([
+        target(Lanes::ThirtyTwo, 132, options()),
+        target(Lanes::SixtyFour, 304, options()),
+    ]);
+}
