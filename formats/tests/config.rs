@@ -1,0 +1,160 @@
+//! Configs to specs. The routers' numbers are tested through the command, against transformers.
+
+use moeity_core::{Router, Spec};
+use moeity_formats::ModelConfig;
+
+const DEEPSEEK: &str = r#"{
+  "model_type": "deepseek_v3",
+  "n_routed_experts": 256,
+  "num_experts_per_tok": 8,
+  "n_group": 16,
+  "topk_group": 2,
+  "routed_scaling_factor": 2.0
+}"#;
+
+fn deepseek() -> Spec {
+    Spec::new(256, 8)
+        .router(Router::sigmoid().groups(16, 2).renormalize_with(1e-20, 0.0).scale(2.0))
+}
+
+fn config(model_type: &str, rest: &str) -> moeity_formats::Result<ModelConfig> {
+    let sizes = r#""num_experts": 64, "num_experts_per_tok": 4"#;
+    let comma = if rest.is_empty() { "" } else { "," };
+    ModelConfig::from_json(format!(r#"{{"model_type": "{model_type}", {sizes}{comma} {rest}}}"#))
+}
+
+fn router(model_type: &str, rest: &str) -> Router {
+    config(model_type, rest).unwrap().spec.router.unwrap()
+}
+
+#[test]
+fn files_as_people_save_them_read_like_clean_ones() {
+    let utf16 =
+        |text: &str, bytes: fn(u16) -> [u8; 2]| text.encode_utf16().flat_map(bytes).collect();
+    let with = |extra: &str| DEEPSEEK.replacen('{', &format!("{{{extra},"), 1).into_bytes();
+    let marked = format!("\u{feff}{DEEPSEEK}");
+    let forms: [Vec<u8>; 13] = [
+        DEEPSEEK.into(),
+        marked.clone().into(),
+        DEEPSEEK.replace('\n', "\r\n").into(),
+        utf16(&marked, u16::to_le_bytes),
+        utf16(&marked, u16::to_be_bytes),
+        utf16(DEEPSEEK, u16::to_le_bytes),
+        utf16(DEEPSEEK, u16::to_be_bytes),
+        DEEPSEEK.replace("256", "2.56e2").replace(": 8", ": 8.0").replace("2.0", "2").into(),
+        with(r#""num_experts": null, "norm_topk_prob": null, "text_config": null"#),
+        with(r#""num_experts": 256, "norm_topk_prob": 1"#),
+        with(r#""time_step_limit": [-Infinity, Infinity, NaN], "note": "a \"NaN\" \\""#),
+        with(r#""top_k": 50, "index_topk": 2048, "n_groups": 8"#),
+        [b"{\"_name_or_path\": \"caf\xe9\",", &DEEPSEEK.as_bytes()[1..]].concat(),
+    ];
+    for (index, form) in forms.iter().enumerate() {
+        assert_eq!(ModelConfig::from_json(form).unwrap().spec, deepseek(), "form {index}");
+    }
+}
+
+#[test]
+fn types_without_a_recorded_case_route_like_their_relatives() {
+    for model_type in ["deepseek_v32", "glm_moe_dsa", "kimi_linear"] {
+        let config = ModelConfig::from_json(DEEPSEEK.replace("deepseek_v3", model_type)).unwrap();
+        assert_eq!((config.spec, config.has_bias), (deepseek(), true));
+    }
+    for model_type in ["qwen3_5_moe", "gemma4", "llama4"] {
+        let text = config(&format!("{model_type}_text"), "").unwrap();
+        assert_eq!(
+            (text.model_type, text.spec),
+            (model_type, config(model_type, "").unwrap().spec)
+        );
+    }
+}
+
+#[test]
+fn absent_keys_have_the_defaults_of_transformers_and_nulls_switch_off() {
+    let sigmoid = Router::sigmoid().renormalize_with(1e-20, 0.0);
+    assert_eq!(router("deepseek_v3", ""), sigmoid.groups(8, 4).scale(2.5));
+    let nulls = r#""n_group": null, "topk_group": null, "routed_scaling_factor": null"#;
+    assert_eq!(router("deepseek_v3", nulls), sigmoid);
+    assert_eq!(router("glm4_moe", ""), sigmoid);
+    assert_eq!(router("qwen3_moe", ""), Router::softmax());
+    assert_eq!(router("qwen3_next", ""), Router::softmax().renormalize());
+    assert_eq!(router("ernie4_5_moe", ""), Router::softmax().renormalize_with(0.0, 1e-12));
+}
+
+#[test]
+fn a_key_counts_only_for_the_models_that_read_it() {
+    let off = r#""norm_topk_prob": false"#;
+    assert_eq!(router("mixtral", off), Router::softmax().renormalize());
+    assert_eq!(router("minimax_m2", off), Router::sigmoid().renormalize());
+    assert_eq!(router("lfm2_moe", off), Router::sigmoid());
+    assert_eq!(router("kimi_k3", r#""moe_renormalize": false"#).renormalize, None);
+    let groups = r#""n_group": 8, "topk_group": 3"#;
+    let v4 = Router::sqrt_softplus().renormalize_with(1e-20, 0.0).scale(1.5);
+    assert_eq!(router("deepseek_v4", &format!("{off}, {groups}")), v4);
+    assert_eq!(router("deepseek_v2", groups), Router::softmax());
+    let limited = format!(r#""topk_method": "group_limited_greedy", {groups}"#);
+    assert_eq!(router("deepseek_v2", &limited), Router::softmax().groups_by_best(8, 3));
+}
+
+#[test]
+fn a_config_says_what_else_a_layer_needs() {
+    let config = |model_type, rest| config(model_type, rest).unwrap();
+    assert!(config("lfm2_moe", "").has_bias);
+    assert!(!config("lfm2_moe", r#""use_expert_bias": false"#).has_bias);
+    assert!(!config("gpt_oss", "").has_bias);
+    assert!(config("gemma4", "").has_expert_scales);
+    assert!(config("llama4", "").spec.weight_on_input);
+    assert_eq!(config("longcat_flash", r#""zero_expert_num": 32"#).spec.logits(), 96);
+    assert_eq!(config("deepseek_v4", r#""num_hash_layers": 2"#).hash_layers, 2);
+    assert_eq!(config("deepseek_v4", r#""mlp_layer_types": ["hash_moe", "moe"]"#).hash_layers, 1);
+    assert_eq!(config("deepseek_v3", r#""num_hash_layers": 2"#).hash_layers, 0);
+    let latent = r#""hidden_size": 4096, "moe_latent_size": 1024"#;
+    assert_eq!(config("nemotron_h", latent).row_width().unwrap(), 1024);
+    let nested = r#""hidden_size": 1152, "text_config": {"hidden_size": 2816}"#;
+    assert_eq!(config("gemma4", nested).row_width().unwrap(), 2816);
+}
+
+#[test]
+fn a_bad_value_is_refused_by_name() {
+    for (model_type, rest, cause) in [
+        ("llama", "", "unknown `model_type` \"llama\". Known types: deepseek_v2, deepseek_v3,"),
+        (
+            "mixtral",
+            r#""num_local_experts": 8"#,
+            "`num_local_experts` is 8, but `num_experts` is 64",
+        ),
+        ("mixtral", r#""moe_k": 2.5"#, "`moe_k` is 2.5, expected a whole number"),
+        ("mixtral", r#""moe_k": -4"#, "`moe_k` is -4"),
+        ("mixtral", r#""moe_k": "4""#, "`moe_k` is \"4\""),
+        ("olmoe", r#""norm_topk_prob": "false""#, "`norm_topk_prob` is \"false\""),
+        ("glm4_moe", r#""routed_scaling_factor": NaN"#, "`routed_scaling_factor` is \"NaN\""),
+        ("glm4_moe", r#""routed_scaling_factor": 1e300"#, "not finite"),
+        ("glm4_moe", r#""n_group": 5, "topk_group": 2"#, "does not divide 64"),
+        ("glm4_moe", r#""n_group": 32, "topk_group": 1"#, "only 2 experts are eligible"),
+        ("glm4_moe", r#""n_group": 8"#, "`topk_group`"),
+        ("deepseek_v3", r#""scoring_func": "softmax""#, "`scoring_func` is \"softmax\""),
+        ("deepseek_v2", r#""topk_method": "noaux_tc""#, "`topk_method` is \"noaux_tc\""),
+        ("longcat_flash", r#""zero_expert_type": "zero""#, "`zero_expert_type`"),
+        ("longcat_flash", r#""zero_expert_num": 1e30"#, "above the limit of 2048"),
+    ] {
+        let message = config(model_type, rest).unwrap_err().to_string();
+        assert!(message.contains(cause), "{message}");
+    }
+}
+
+#[test]
+fn a_file_that_is_no_config_is_named_for_what_it_is() {
+    for (content, cause) in [
+        ("", "is empty"),
+        ("[]", "not an object"),
+        ("{}", "has no `model_type`"),
+        (&DEEPSEEK[..50], "is truncated"),
+        ("{\n'a': 1}", "not valid JSON: key must be a string at line 2"),
+        ("<!doctype html>", "web page"),
+        ("version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+        (r#"{"model_type": "gemma4", "text_config": {"num_experts": null}}"#, "dense model"),
+        (r#"{"model_type": "mixtral", "num_experts": 8, "top_k": 2}"#, "`num_experts_per_tok`"),
+    ] {
+        let message = ModelConfig::from_json(content).unwrap_err().to_string();
+        assert!(message.contains(cause), "{message}");
+    }
+}
