@@ -15,7 +15,8 @@ using i64 = long long;
 }  // namespace mo
 
 #if defined(__CUDACC_RTC__)
-#define MO_OFFSET(type, field) ((mo::u64) & (((type*)0)->field))
+// NVRTC has no offsetof, and takes this for a constant only through the intrinsic.
+#define MO_OFFSET(type, field) mo::u64(__INTADDR__(&((type*)0)->field))
 #else
 #define MO_OFFSET(type, field) __builtin_offsetof(type, field)
 #endif
