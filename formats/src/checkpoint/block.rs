@@ -38,6 +38,10 @@ pub(super) fn load(config: &ModelConfig, shards: Shards<'_>, layer: usize) -> Re
     };
 
     let (prefix, gate) = find_gate(&shards, layer)?;
+    if shared_width == 0 && shards.has_prefix(&format!("{prefix}shared_experts.")) {
+        let reason = format!("layer {layer} has shared experts, but its config gives none");
+        return Err(Error::input(shards.model(), reason));
+    }
     let mut module = Module { shards, prefix, hidden };
     let gate = module.floats(gate, [experts, hidden])?;
     let bias = config.has_bias.then(|| module.floats("gate.e_score_correction_bias", [experts]));

@@ -14,7 +14,7 @@ const LOADABLE: [&str; 7] =
     ["deepseek_v3", "glm4_moe", "granitemoe", "mixtral", "olmoe", "qwen2_moe", "qwen3_moe"];
 
 /// The weights of one layer's MoE block, as stored: f32, f16 or bf16.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Block {
     /// The gate's linear layer, `[experts, hidden]`.
@@ -30,7 +30,7 @@ pub struct Block {
 }
 
 /// One expert: `down · (silu(gate · x) ∘ (up · x))`.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Mlp {
     /// `[intermediate, hidden]`.
     pub gate: Tensor,

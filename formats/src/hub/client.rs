@@ -7,13 +7,14 @@ use std::thread;
 use std::time::Duration;
 
 use indicatif::{DecimalBytes, ProgressBar, ProgressStyle};
-use ureq::config::RedirectAuthHeaders;
 use ureq::http::Response;
 use ureq::tls::{Certificate, RootCerts, TlsConfig};
 use ureq::typestate::WithoutBody;
 use ureq::{Agent, Body, RequestBuilder};
 
 use super::Settings;
+
+type Request = RequestBuilder<WithoutBody>;
 
 const MAX_REDIRECTS: usize = 10;
 /// Tries in a row that bring no new byte.
@@ -65,25 +66,23 @@ impl Client {
         let config = Agent::config_builder()
             .tls_config(tls.build())
             .user_agent(concat!("moeity/", env!("CARGO_PKG_VERSION")))
-            // Large files redirect to a CDN, which must not see the token.
-            .redirect_auth_headers(RedirectAuthHeaders::SameHost)
+            // Followed here, since each step decides anew who may see the token.
+            .max_redirects(0)
             .timeout_connect(Some(settings.download_timeout))
             .timeout_per_read(Some(settings.download_timeout));
         Self { agent: config.build().into(), settings }
     }
 
     pub fn metadata(&self, id: &str, file: &str) -> Result<Metadata, Fault> {
-        let endpoint = &self.settings.endpoint;
-        let origin = endpoint.splitn(4, '/').take(3).collect::<Vec<_>>().join("/");
-        let mut url = format!("{endpoint}/{id}/resolve/main/{file}");
+        let mut url = format!("{}/{id}/resolve/main/{file}", self.settings.endpoint);
         for _ in 0..MAX_REDIRECTS {
-            let request = self.authorised(self.agent.head(&url)).config().max_redirects(0);
+            let request = self.prepared(self.agent.head(&url), &url).config();
             let timeout = Some(self.settings.metadata_timeout);
             let response = request.timeout_global(timeout).build().call()?;
             let is_redirect = response.status().is_redirection();
             // A renamed model redirects within the hub. The answer that leaves it has the facts.
             match header(&response, "location").filter(|to| is_redirect && to.starts_with('/')) {
-                Some(location) => url = format!("{origin}{location}"),
+                Some(location) => url = resolve(&url, location),
                 None => {
                     let length = header(&response, "content-length").filter(|_| !is_redirect);
                     let size = header(&response, "x-linked-size").or(length);
@@ -136,11 +135,7 @@ impl Client {
         mut start: u64,
         progress: &ProgressBar,
     ) -> Result<(), Fault> {
-        let mut request = self.authorised(self.agent.get(&metadata.url));
-        if start > 0 {
-            request = request.header("range", format!("bytes={start}-"));
-        }
-        let response = request.call()?;
+        let response = self.get(metadata.url.clone(), start)?;
         // A server may ignore the range and send everything.
         if response.status() != 206 {
             part.set_len(0).map_err(Fault::Disk)?;
@@ -160,11 +155,29 @@ impl Client {
         }
     }
 
-    fn authorised(&self, request: RequestBuilder<WithoutBody>) -> RequestBuilder<WithoutBody> {
+    fn get(&self, mut url: String, start: u64) -> Result<Response<Body>, Fault> {
+        for _ in 0..MAX_REDIRECTS {
+            let mut request = self.prepared(self.agent.get(&url), &url);
+            if start > 0 {
+                request = request.header("range", format!("bytes={start}-"));
+            }
+            let response = request.call()?;
+            if !response.status().is_redirection() {
+                return Ok(response);
+            }
+            url = resolve(&url, header(&response, "location").ok_or_else(|| lacks("location"))?);
+        }
+        Err(ureq::Error::TooManyRedirects.into())
+    }
+
+    fn prepared(&self, request: Request, url: &str) -> Request {
         let request = request.header("accept-encoding", "identity");
         match &self.settings.token {
-            Some(token) => request.header("authorization", format!("Bearer {token}")),
-            None => request,
+            // Large files redirect to a CDN, which must not see the token.
+            Some(token) if origin(url) == origin(&self.settings.endpoint) => {
+                request.header("authorization", format!("Bearer {token}"))
+            }
+            _ => request,
         }
     }
 
@@ -179,6 +192,18 @@ impl Client {
         let template = "{msg} {wide_bar} {decimal_bytes}/{decimal_total_bytes}, {eta} left";
         let style = ProgressStyle::with_template(template).expect("the template is valid");
         ProgressBar::new(size).with_style(style).with_message(name.to_owned())
+    }
+}
+
+/// The scheme, host and port.
+fn origin(url: &str) -> &str {
+    url.match_indices('/').nth(2).map_or(url, |(path, _)| &url[..path])
+}
+
+fn resolve(base: &str, location: &str) -> String {
+    match location.starts_with('/') {
+        true => format!("{}{location}", origin(base)),
+        false => location.to_owned(),
     }
 }
 
