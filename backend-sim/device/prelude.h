@@ -89,6 +89,22 @@ MO_SIM_UNWATCHED u64 stop(Stop why, const char* file, u32 line, u32 value = 0, u
     return self->result;
 }
 
+// Whether MOEITY_MUTATION names this call as FILE:LINE. The call is then done wrongly, so that
+// .ci/steps/mutations can show that a test notices.
+#if defined(MO_SIM_THREAD_SANITIZER)
+extern "C" char* getenv(const char*);
+static const char* const MUTATION = getenv("MOEITY_MUTATION");
+
+MO_SIM_UNWATCHED bool is_mutated(const char* file, u32 line) {
+    if (!MUTATION) return false;
+    char site[64];
+    __builtin_snprintf(site, sizeof site, "%s:%u", file, line);
+    return __builtin_strcmp(site, MUTATION) == 0;
+}
+#else
+inline bool is_mutated(const char*, u32) { return false; }
+#endif
+
 MO_SIM_UNWATCHED bool polled_long() { return ++current->polls % 4096 == 0; }
 
 }  // namespace sim
@@ -101,10 +117,15 @@ MO_SIM_UNWATCHED u32 block_threads() { return sim::current->block->threads; }
 MO_SIM_UNWATCHED u32 grid_blocks() { return sim::current->block->blocks; }
 MO_SIM_UNWATCHED u32* shared_memory() { return sim::current->block->shared; }
 
-inline void sync_block(MO_SIM_SITE) { sim::stop(sim::Stop::SYNC_BLOCK, file, line); }
-inline void sync_wave(MO_SIM_SITE) { sim::stop(sim::Stop::SYNC_WAVE, file, line); }
+inline void sync_block(MO_SIM_SITE) {
+    if (!sim::is_mutated(file, line)) sim::stop(sim::Stop::SYNC_BLOCK, file, line);
+}
+inline void sync_wave(MO_SIM_SITE) {
+    if (!sim::is_mutated(file, line)) sim::stop(sim::Stop::SYNC_WAVE, file, line);
+}
 inline u64 wave_ballot(bool vote, MO_SIM_SITE) {
-    return sim::stop(sim::Stop::WAVE_BALLOT, file, line, vote);
+    const u64 votes = sim::stop(sim::Stop::WAVE_BALLOT, file, line, vote);
+    return sim::is_mutated(file, line) ? u32(votes) : votes;
 }
 inline u32 team_ballot(bool vote, MO_SIM_SITE) {
     return u32(sim::stop(sim::Stop::TEAM_BALLOT, file, line, vote));
@@ -142,10 +163,14 @@ MO_SIM_UNWATCHED u64 clock_ticks() {
 }
 
 inline void fence_system() { __atomic_thread_fence(__ATOMIC_ACQ_REL); }
-inline void store_release(u64* at, u64 x) { __atomic_store_n(at, x, __ATOMIC_RELEASE); }
+inline void store_release(u64* at, u64 x, MO_SIM_SITE) {
+    if (sim::is_mutated(file, line)) return __atomic_store_n(at, x, __ATOMIC_RELAXED);
+    __atomic_store_n(at, x, __ATOMIC_RELEASE);
+}
 inline u64 load_acquire(const u64* at, MO_SIM_SITE) {
     // Fibers are not preempted, so a loop that never pauses would starve its block.
     if (sim::polled_long()) pause(file, line);
+    if (sim::is_mutated(file, line)) return __atomic_load_n(at, __ATOMIC_RELAXED);
     return __atomic_load_n(at, __ATOMIC_ACQUIRE);
 }
 

@@ -1,13 +1,15 @@
 //! Offsets that do not fit 32 bits.
 
+use moeity_core::limits::MAX_ROWS;
 use moeity_core::{
     Buffer, Combine, DType, Error, Layout, Moe, Permute, Router, ScaleLayout, Sort, Spec, Stream,
+    bf16,
 };
 
 use super::combine::Combining;
 use super::permute::{Permuting, Scales};
 use super::route::Routing;
-use crate::context::{Checked, Context, Stop, each, ensure};
+use crate::context::{Checked, Context, Stop, each, ensure, expect};
 use crate::device::Relocation;
 use crate::job::{Job, Role};
 use crate::tensor::Tensor;
@@ -66,6 +68,31 @@ fn spread_operand(context: &Context, job: &Job, name: &str, memory: &mut Buffer)
 /// Like `broke::huge_row_stride`, in the backend's own memory.
 pub fn huge_row_stride(context: &Context) -> Checked {
     spread_rows(context, &context.device.stream)
+}
+
+/// Two tokens go to rows at both ends of 2³¹ − 1, and come back.
+pub fn row_limit(context: &Context) -> Checked {
+    let stream = &context.device.stream;
+    let moe = Moe::plan(stream.backend(), &Spec::new(2, 2))?;
+    let (per_token, per_slot) = ((DType::BF16, 2, 1), |dtype| (dtype, 2, 2));
+    let words = per_slot(DType::I32);
+    let shapes = [(DType::BF16, MAX_ROWS, 1), per_token, words, words, per_slot(DType::F32)];
+    let mut memory = allocate(stream, Buffer::bytes_for(&shapes))?;
+    let [mut rows, mut tokens, mut positions, mut ids, mut weights] = memory.split(shapes)?;
+    let last = MAX_ROWS as i32 - 1;
+    stream.write(tokens.reborrow(), &[3.0, 5.0].map(bf16::from_f32))?;
+    stream.write(positions.reborrow(), &[0, last - 1, 1 << 30, last])?;
+    stream.write(ids.reborrow(), &[0, 1, 0, 1])?;
+    stream.write(weights.reborrow(), &[1_f32, 2.0, 3.0, 4.0])?;
+    let (positions, ids, weights) = (positions.as_view(), ids.as_view(), weights.as_view());
+    context.device.submit(|stream| {
+        moe.permute(stream, Permute::new(tokens.as_view(), positions, rows.reborrow()))?;
+        let combine = Combine::permuted(rows.as_view(), positions, ids, weights, tokens.reborrow());
+        moe.combine(stream, combine)
+    })?;
+    let last_rows = stream.read(rows.as_view().slice_rows(MAX_ROWS - 2..MAX_ROWS)?)?;
+    expect("the last rows", last_rows, [3.0, 5.0].map(bf16::from_f32).into())?;
+    expect("the sums", stream.read(tokens.as_view())?, [9.0, 35.0].map(bf16::from_f32).into())
 }
 
 /// 38,000 tokens of 7,168 bf16, top-8: 4.36 GB of rows.

@@ -24,7 +24,9 @@ macro_rules! with_cases {
                     random with_sort published_models expert_counts limits saturation
                     expert_capacity many_tokens
                 }
-                sort { random boundaries many_ids each_output_alone launches linear_scratch }
+                sort {
+                    random boundaries many_ids each_output_alone launches linear_scratch row_limit
+                }
                 permute { random quantized carried_scales widths many_rows repeated_positions }
                 fp8 { every_code_and_boundary every_half_value scales }
                 combine { random widths many_rows rounding }
@@ -36,7 +38,7 @@ macro_rules! with_cases {
                     one_expert skipped_rows_of_nan
                 }
             ]
-            large { long_prefill huge_row_stride }
+            large { long_prefill huge_row_stride row_limit }
         }
     };
 }

@@ -1,7 +1,7 @@
 //! Counting and sorting into every layout.
 
 use fastrand::Rng;
-use moeity_core::limits::{MAX_EXPERTS, MAX_SHARED_EXPERTS, MAX_TOP_K};
+use moeity_core::limits::{MAX_EXPERTS, MAX_ROWS, MAX_SHARED_EXPERTS, MAX_TOP_K};
 use moeity_core::{Arrangement, DType, Layout, Moe, Router, Spec};
 use proptest::prelude::*;
 
@@ -200,4 +200,18 @@ pub fn linear_scratch(context: &Context) -> Checked {
         }
         Ok(())
     })
+}
+
+/// Layouts that end at the limit, with the outputs that need no memory for each row.
+pub fn row_limit(context: &Context) -> Checked {
+    let sortings = [5, 1500].into_iter().flat_map(|tokens| {
+        let block = (MAX_ROWS - 2 * tokens) / 7;
+        [Layout::masked(MAX_ROWS / 7), Layout::aligned(block), Layout::aiter(block)].map(|layout| {
+            let mut sorting = Sorting::new(Spec::new(7, 2), tokens, layout, context.seed);
+            sorting.arranging.outputs =
+                vec!["positions", "offsets", "counts", "block_experts", "total"];
+            sorting
+        })
+    });
+    each(sortings, |sorting| sorting.check(context))
 }
