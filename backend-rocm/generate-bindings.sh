@@ -8,7 +8,7 @@ cd "$(dirname "$0")"
 
 # src/sys/linked.rs names every function that the backend calls.
 functions=$(grep -oE '\bhip[A-Z]\w+' src/sys/linked.rs | sort -u | paste -sd '|')
-constants='hipDeviceMallocUncached|hipHostMalloc(Portable|Mapped|Coherent)|hipStreamNonBlocking'
+constants='hipDeviceMallocUncached|hipHostMalloc(Portable|Mapped|Coherent)|hipStreamNonBlocking|hipIpcMemLazyEnablePeerAccess'
 version=$(awk '/define HIP_VERSION_M(AJ|IN)OR/ { print $3 }' "$include/hip/hip_version.h" | paste -sd .)
 
 bindgen "$include/hip/hip_runtime_api.h" --output src/sys/bindings.rs \

@@ -68,7 +68,8 @@ fn compiler(sanitizer: Option<Sanitizer>, out: &Path) -> cc::Build {
         println!("cargo::rerun-if-env-changed={variable}");
     }
     let flags: &[&str] = match sanitizer {
-        None => return build,
+        // A fiber's stack has no guard page of its own.
+        None => return build.flag("-Wframe-larger-than=8192").clone(),
         Some(Sanitizer::Address) => &[
             "-fsanitize=address,undefined,float-cast-overflow",
             "-fno-sanitize-recover=all",

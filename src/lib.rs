@@ -1,8 +1,15 @@
-//! The token path of a Mixture-of-Experts layer.
+#![doc = include_str!("../README.md")]
 
+pub mod backend;
 mod gpu;
+mod layer;
 
-/// Opening backends.
-pub mod backend {
-    pub use crate::gpu::{cuda, cuda_device_count, cuda_in_context, rocm, rocm_device_count};
-}
+pub use layer::{Forward, Layer, Stage};
+pub use moeity_core::{
+    ADDRESS_BYTES, Arrangement, Backend, Buffer, Combine, CombineInto, Communicator, DType,
+    DeviceInfo, Dispatch, Element, Endpoint, Error, Exchange, ExchangeSize, ExchangeSpec,
+    ExpertBatch, Experts, Faults, GatedMlp, Graph, Groups, Layout, MlpWeights, Moe, Permute, Phase,
+    Plan, Projection, Renormalize, Result, Round, RouteInput, Router, RowIndex, ScaleLayout, Score,
+    Shape, Shared, Sort, Spec, Status, Step, Stream, TokenBatch, Transport, View, ViewMut, bf16,
+    f16, limits,
+};

@@ -23,6 +23,7 @@ functions! {
     cuDevicePrimaryCtxRetain cuDevicePrimaryCtxRelease_v2
     cuCtxGetCurrent cuCtxPushCurrent_v2 cuCtxPopCurrent_v2 cuCtxGetDevice cuCtxEnablePeerAccess
     cuMemAlloc_v2 cuMemFree_v2 cuMemHostAlloc cuMemFreeHost
+    cuIpcGetMemHandle cuIpcOpenMemHandle_v2 cuIpcCloseMemHandle
     cuMemcpyHtoDAsync_v2 cuMemcpyDtoHAsync_v2 cuMemcpyAsync cuMemsetD8Async
     cuStreamCreate cuStreamDestroy_v2 cuStreamSynchronize
     cuEventCreate cuEventDestroy_v2 cuEventRecord cuEventSynchronize

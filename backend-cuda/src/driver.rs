@@ -7,9 +7,10 @@ use cudarc::driver::sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_THREADS_PER
 use cudarc::driver::sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
 use cudarc::driver::sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
 use cudarc::driver::sys::{
-    CU_MEMHOSTALLOC_DEVICEMAP, CU_MEMHOSTALLOC_PORTABLE, CUevent_flags, CUresult, CUstream_flags,
+    CU_MEMHOSTALLOC_DEVICEMAP, CU_MEMHOSTALLOC_PORTABLE, CUevent_flags, CUipcMem_flags,
+    CUipcMemHandle, CUresult, CUstream_flags,
 };
-use moeity_compile::{Direction, Driver};
+use moeity_compile::{Direction, Driver, IpcHandle};
 use moeity_core::ops::{Address, MemoryKind, RawEvent, RawGraph, RawStream};
 use moeity_core::{DeviceInfo, Error, Result};
 use moeity_kernels::Launch;
@@ -59,6 +60,21 @@ unsafe impl Driver for Context {
 
     unsafe fn enable_peer(&self, peer: &DeviceInfo) -> Result<bool> {
         self.reach(peer)
+    }
+
+    unsafe fn export(&self, address: Address) -> Result<IpcHandle> {
+        let handle = call!(cuIpcGetMemHandle(address.0) => CUipcMemHandle { reserved: [0; 64] })?;
+        Ok(handle.reserved.map(|byte| byte.to_ne_bytes()[0]))
+    }
+
+    unsafe fn import(&self, handle: IpcHandle) -> Result<Address> {
+        let handle = CUipcMemHandle { reserved: handle.map(|byte| byte as _) };
+        let flags = CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
+        call!(cuIpcOpenMemHandle_v2(handle, flags) => 0).map(Address)
+    }
+
+    unsafe fn close_import(&self, address: Address) -> Result<()> {
+        call!(cuIpcCloseMemHandle(address.0))
     }
 
     unsafe fn copy(

@@ -3,7 +3,7 @@
 use std::ffi::CStr;
 use std::ptr::null_mut;
 
-use moeity_compile::{Direction, Driver};
+use moeity_compile::{Direction, Driver, IpcHandle};
 use moeity_core::ops::{Address, MemoryKind, RawEvent, RawGraph, RawStream};
 use moeity_core::{DeviceInfo, Error, Result};
 use moeity_kernels::Launch;
@@ -76,6 +76,21 @@ unsafe impl Driver for HipDevice {
             Err(error) if is(&error, sys::hipErrorPeerAccessAlreadyEnabled) => Ok(true),
             enabled => enabled.map(|()| true),
         }
+    }
+
+    unsafe fn export(&self, address: Address) -> Result<IpcHandle> {
+        let handle = call!(self.hip, hipIpcGetMemHandle(address.0 as _) => Default::default())?;
+        Ok(handle.reserved.map(|byte| byte.to_ne_bytes()[0]))
+    }
+
+    unsafe fn import(&self, handle: IpcHandle) -> Result<Address> {
+        let handle = sys::hipIpcMemHandle_t { reserved: handle.map(|byte| byte as _) };
+        let flags = sys::hipIpcMemLazyEnablePeerAccess;
+        Ok(Address(call!(self.hip, hipIpcOpenMemHandle(handle, flags) => null_mut())? as u64))
+    }
+
+    unsafe fn close_import(&self, address: Address) -> Result<()> {
+        call!(self.hip, hipIpcCloseMemHandle(address.0 as _))
     }
 
     unsafe fn copy(

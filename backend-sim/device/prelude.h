@@ -154,6 +154,7 @@ inline void atomic_max_shared(u32* at, u32 x) {
     }
 }
 inline void atomic_or_global(u32* at, u32 x) { __atomic_fetch_or(at, x, __ATOMIC_RELAXED); }
+inline u32 atomic_add_global(u32* at, u32 x) { return __atomic_fetch_add(at, x, __ATOMIC_RELAXED); }
 
 inline void pause(MO_SIM_SITE) { sim::stop(sim::Stop::PAUSE, file, line); }
 MO_SIM_UNWATCHED u64 clock_ticks() {
@@ -173,6 +174,7 @@ inline u64 load_acquire(const u64* at, MO_SIM_SITE) {
     if (sim::is_mutated(file, line)) return __atomic_load_n(at, __ATOMIC_RELAXED);
     return __atomic_load_n(at, __ATOMIC_ACQUIRE);
 }
+inline void store_visible(u64* at, u64 x) { __atomic_store_n(at, x, __ATOMIC_RELAXED); }
 
 inline u32 popcount(u64 x) { return __builtin_popcountll(x); }
 inline u32 lowest_bit(u32 x) { return __builtin_ctz(x); }

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
+use moeity_core::host::shared;
 use moeity_core::ops::{Address, MemoryKind, RawEvent, RawGraph, RawStream, Runtime};
 use moeity_core::{DeviceInfo, Error, Result};
 use moeity_kernels::{Device, Kernel, Launch};
@@ -168,6 +169,27 @@ unsafe impl Runtime for SimulatedDevice {
         };
         self.peers.add(activity);
         Ok(())
+    }
+
+    fn allocate_shared(&self, bytes: usize) -> Result<(Address, Vec<u8>)> {
+        let (address, handle) = shared::allocate(bytes)?;
+        // SAFETY: it was just allocated, and nobody has its handle.
+        unsafe { memory::poison(address, bytes) };
+        Ok((address, handle))
+    }
+
+    fn open_shared(&self, handle: &[u8], bytes: usize) -> Result<Address> {
+        shared::open(handle, bytes)
+    }
+
+    unsafe fn close_shared(&self, address: Address) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { shared::release(address) }
+    }
+
+    unsafe fn free_shared(&self, address: Address) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { shared::release(address) }
     }
 
     unsafe fn upload(&self, stream: RawStream, to: Address, from: &[u8]) -> Result<()> {

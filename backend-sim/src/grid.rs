@@ -13,7 +13,7 @@ use crate::fault::Fault;
 use crate::memory::Shared;
 use crate::races::Races;
 use crate::thread::{Block, Entry, Fiber, MAX_THREADS, Thread, suspend};
-use crate::{Lanes, lock};
+use crate::{Lanes, lock, stacks};
 
 unsafe extern "C" {
     safe static moeity_sim_entries32: [Entry; Kernel::ALL.len()];
@@ -164,8 +164,10 @@ impl Resources {
             self.threads = (0..MAX_THREADS as u32).map(Thread::new).collect();
         }
         while self.fibers.len() < threads {
-            // SAFETY: the threads never move, and are dropped after the fibers.
-            self.fibers.push(unsafe { Fiber::new(&self.threads[self.fibers.len()]) }?);
+            for stack in stacks::allocate(self.fibers.len())? {
+                // SAFETY: the threads never move, and are dropped after the fibers.
+                self.fibers.push(unsafe { Fiber::new(&self.threads[self.fibers.len()], stack) });
+            }
         }
         Ok(())
     }

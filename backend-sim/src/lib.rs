@@ -19,6 +19,7 @@ mod fault;
 mod grid;
 mod memory;
 mod races;
+mod stacks;
 mod stream;
 #[cfg(test)]
 mod tests;

@@ -39,7 +39,7 @@ pub unsafe fn free(address: Address, bytes: usize) {
 /// # Safety
 ///
 /// The range starts an allocation, and nothing else accesses it.
-unsafe fn poison(address: Address, bytes: usize) {
+pub unsafe fn poison(address: Address, bytes: usize) {
     // SAFETY: the caller's promise.
     unsafe {
         address.slice_mut(bytes / 2).fill(MaybeUninit::new(POISON));

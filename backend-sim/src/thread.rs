@@ -4,19 +4,14 @@ use std::cell::Cell;
 use std::ffi::{CStr, c_char};
 use std::{fmt, ptr};
 
-use corosensei::stack::{DefaultStack, Stack, StackPointer};
 use corosensei::{Coroutine, Yielder};
-use moeity_core::{Error, Result};
 
-use crate::races;
+use crate::stacks::FiberStack;
 
 /// Threads in a team.
 pub const TEAM: usize = 32;
 /// The most threads in a block, on any GPU.
 pub const MAX_THREADS: usize = 1024;
-
-/// Only the pages in use cost memory. A sanitizer prints its report on this stack too.
-const STACK_BYTES: usize = 256 << 10;
 
 /// A kernel's entry point, which one thread runs.
 pub type Entry = unsafe extern "C" fn(*const Thread);
@@ -133,19 +128,15 @@ pub unsafe extern "C" fn suspend(fiber: *const Yielder<(), ()>) {
 }
 
 /// Runs one thread of one block after another.
-pub struct Fiber(Coroutine<(), (), (), StaggeredStack>);
+pub struct Fiber(Coroutine<(), (), (), FiberStack>);
 
 impl Fiber {
     /// # Safety
     ///
     /// `thread` stays where it is while the fiber lives.
-    pub unsafe fn new(thread: &Thread) -> Result<Self> {
-        let stack = DefaultStack::new(STACK_BYTES)
-            .map_err(|_| Error::OutOfMemory { bytes: STACK_BYTES })?;
-        races::ignore(stack.limit().get(), stack.base().get() - stack.limit().get());
-        let stack = StaggeredStack { stack, gap: thread.index as usize * 5 % 64 * 64 };
+    pub unsafe fn new(thread: &Thread, stack: FiberStack) -> Self {
         let thread = ptr::from_ref(thread);
-        Ok(Self(Coroutine::with_stack(stack, move |yielder, ()| {
+        Self(Coroutine::with_stack(stack, move |yielder, ()| {
             // SAFETY: the promise of `new`.
             let thread = unsafe { &*thread };
             thread.fiber.set(yielder);
@@ -155,7 +146,7 @@ impl Fiber {
                 thread.site.set(Site::EXIT);
                 yielder.suspend(());
             }
-        })))
+        }))
     }
 
     /// Runs the thread until it stops. One that has exited starts again.
@@ -174,24 +165,5 @@ impl Drop for Fiber {
     fn drop(&mut self) {
         // SAFETY: nothing on the stack has a destructor, in the loop above or in a kernel.
         unsafe { self.0.force_reset() };
-    }
-}
-
-/// Stacks that all began on a page boundary would compete for a few sets of the cache.
-struct StaggeredStack {
-    stack: DefaultStack,
-    gap: usize,
-}
-
-// SAFETY: it is a valid stack less an aligned gap of under a page at its far end from the guard.
-unsafe impl Stack for StaggeredStack {
-    #[inline]
-    fn base(&self) -> StackPointer {
-        StackPointer::new(self.stack.base().get() - self.gap).unwrap_or(self.stack.base())
-    }
-
-    #[inline]
-    fn limit(&self) -> StackPointer {
-        self.stack.limit()
     }
 }

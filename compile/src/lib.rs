@@ -17,7 +17,7 @@ mod rtc;
 mod search;
 mod target;
 
-pub use gpu::{Direction, Driver, Gpu, text_of};
+pub use gpu::{Direction, Driver, Gpu, IpcHandle, text_of};
 pub use images::{Embedded, Images};
 pub use offline::{Offline, Output};
 pub use parallel::in_parallel;

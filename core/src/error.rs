@@ -46,8 +46,12 @@ pub enum Error {
     )]
     TooManyRounds { needed: usize, allowed: usize, capacity: usize },
 
-    #[error("rank {peer} did not deliver its {phase} before the deadline")]
+    #[error("rank {peer} is lost: it gave up, or its {phase} missed the deadline")]
     PeerLost { peer: usize, phase: Phase },
+
+    /// A collective library that cannot say which peer is at fault.
+    #[error("{library} failed while moving {phase}: {reason}")]
+    Collective { library: &'static str, phase: Phase, reason: String },
 
     /// From an engine's own [`Experts`](crate::Experts).
     #[error("the experts failed: {0}")]

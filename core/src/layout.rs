@@ -103,7 +103,9 @@ impl Layout {
         Ok(self.blocks_in(self.rows(spec, tokens)?))
     }
 
-    pub(crate) fn blocks_in(&self, rows: usize) -> usize {
+    /// For backends: the blocks that `rows` rows make.
+    #[doc(hidden)]
+    pub fn blocks_in(&self, rows: usize) -> usize {
         match self.arrangement {
             Arrangement::Blocks(block) => rows.div_ceil(block),
             Arrangement::Masked(_) => 0,

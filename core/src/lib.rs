@@ -12,6 +12,7 @@ mod backend;
 mod buffer;
 mod dtype;
 mod error;
+mod exchange;
 mod experts;
 pub mod fp8;
 pub mod host;
@@ -31,6 +32,10 @@ pub use backend::{Backend, DeviceInfo};
 pub use buffer::{Buffer, Shape};
 pub use dtype::{DType, Element};
 pub use error::{Error, Phase, Result};
+pub use exchange::{
+    ADDRESS_BYTES, CombineInto, Communicator, Dispatch, Endpoint, Exchange, ExchangeSize,
+    ExchangeSpec, Plan, Round, Step, TokenBatch, Transport,
+};
 pub use experts::{ExpertBatch, Experts, GatedMlp, MlpWeights, Projection, RowIndex};
 pub use half::{bf16, f16};
 pub use layout::{Arrangement, Layout};
@@ -40,3 +45,8 @@ pub use stage::{Combine, Moe, Permute, RouteInput, ScaleLayout, Shared, Sort};
 pub use status::{Faults, Status};
 pub use stream::{Graph, Stream};
 pub use view::{View, ViewMut};
+
+/// Locks, whatever became of an earlier holder: no panic leaves our state half changed.
+fn lock<T: ?Sized>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

@@ -1,5 +1,6 @@
 //! The elementary functions that every backend evaluates with the same operations in the same
-//! order. The platform's own differ in their last bits.
+//! order. The platform's own differ in their last bits. They are always inlined, so that they take
+//! their caller's instruction set.
 
 /// Below this `exp` is 0 even in subnormals.
 pub const EXP_MIN: f32 = -105.0;
@@ -22,13 +23,13 @@ pub const SOFTPLUS_LINEAR: f32 = 20.0;
 pub const PARTIAL_SUMS: usize = 32;
 
 /// Makes a value finite: NaN becomes the lowest f32, an infinity the nearest.
-#[inline]
+#[inline(always)]
 pub fn clean(x: f32) -> f32 {
     if x.is_nan() { f32::MIN } else { x.clamp(f32::MIN, f32::MAX) }
 }
 
 /// eˣ.
-#[inline]
+#[inline(always)]
 pub fn exp(x: f32) -> f32 {
     let x = x.clamp(EXP_MIN, EXP_MAX);
     let shifted = x.mul_add(std::f32::consts::LOG2_E, ROUNDER);
@@ -42,7 +43,7 @@ pub fn exp(x: f32) -> f32 {
 }
 
 /// ln(1 + y), for finite y ≥ 0.
-#[inline]
+#[inline(always)]
 pub fn log1p(y: f32) -> f32 {
     let u = 1.0 + y;
     // u = 2ᵏ · (1 + f), with 1 + f between √½ and √2.
@@ -58,40 +59,50 @@ pub fn log1p(y: f32) -> f32 {
 }
 
 /// 1 / (1 + e⁻ˣ), from an exponential that cannot overflow.
-#[inline]
+#[inline(always)]
 pub fn sigmoid(x: f32) -> f32 {
     let e = exp(-x.abs());
     (if x >= 0.0 { 1.0 } else { e }) / (1.0 + e)
 }
 
 /// √ln(1 + eˣ), for finite x.
-#[inline]
+#[inline(always)]
 pub fn sqrt_softplus(x: f32) -> f32 {
     (if x > SOFTPLUS_LINEAR { x } else { log1p(exp(x)) }).sqrt()
 }
 
-/// Adds value i to partial sum i mod 32, then folds the upper half of the partial sums onto the
-/// lower until one is left. Machines of 4 to 64 lanes all follow this order at full speed.
-#[inline]
+/// Adds value i to partial sum i mod 32, and [`fold`]s those. Machines of 4 to 64 lanes all
+/// follow this order at full speed.
+#[inline(always)]
 pub fn sum(values: impl IntoIterator<Item = f32>) -> f32 {
     let mut partial = [0.0; PARTIAL_SUMS];
     for (i, value) in values.into_iter().enumerate() {
         partial[i % PARTIAL_SUMS] += value;
     }
-    for width in [16, 8, 4, 2, 1] {
-        for i in 0..width {
-            partial[i] += partial[i + width];
+    fold(partial)
+}
+
+/// Folds the upper half of `N` values, a power of two, onto the lower until one is left.
+#[inline(always)]
+pub fn fold<const N: usize>(mut values: [f32; N]) -> f32 {
+    for level in (0..N.ilog2()).rev() {
+        for i in 0..1 << level {
+            values[i] += values[i + (1 << level)];
         }
     }
-    partial[0]
+    values[0]
 }
 
-#[inline]
+#[inline(always)]
 fn horner(coefficients: &[f32], x: f32) -> f32 {
-    coefficients[1..].iter().fold(coefficients[0], |acc, &c| acc.mul_add(x, c))
+    let mut sum = coefficients[0];
+    for &coefficient in &coefficients[1..] {
+        sum = sum.mul_add(x, coefficient);
+    }
+    sum
 }
 
-#[inline]
+#[inline(always)]
 fn power_of_two(exponent: i32) -> f32 {
     f32::from_bits((exponent.wrapping_add(127) as u32) << 23)
 }

@@ -100,14 +100,11 @@ impl Stream {
 
     /// Waits for what `work` queues on this stream, and returns its time on the device's clock.
     pub fn time(&self, work: impl FnOnce() -> Result<()>) -> Result<Duration> {
-        let (start, end) = (Event::new(self.runtime())?, Event::new(self.runtime())?);
-        // SAFETY: the stream and the event are live, and of this runtime.
-        let record = |event: &Event<'_>| unsafe { self.runtime().record(self.raw, event.raw) };
-        record(&start)?;
+        let (mut start, mut end) = (Event::new(&self.backend)?, Event::new(&self.backend)?);
+        start.record(self)?;
         work()?;
-        record(&end)?;
-        // SAFETY: both events are live and recorded.
-        unsafe { self.runtime().elapsed(start.raw, end.raw) }
+        end.record(self)?;
+        end.since(&start)
     }
 
     /// Records what `work` queues on this stream, without running it. The CPU backends refuse.
@@ -170,21 +167,39 @@ fn run_bytes(matrix: &Matrix) -> usize {
     (rows * matrix.row_bytes()).max(1)
 }
 
-struct Event<'a> {
-    runtime: &'a dyn Runtime,
+/// A point in a stream's work.
+#[derive(Debug)]
+pub(crate) struct Event {
+    backend: Backend,
     raw: RawEvent,
 }
 
-impl<'a> Event<'a> {
-    fn new(runtime: &'a dyn Runtime) -> Result<Self> {
-        Ok(Self { runtime, raw: runtime.create_event()? })
+impl Event {
+    pub fn new(backend: &Backend) -> Result<Self> {
+        Ok(Self { raw: backend.runtime().create_event()?, backend: backend.clone() })
+    }
+
+    /// The caller has checked that the stream serves the event's backend.
+    pub fn record(&mut self, stream: &Stream) -> Result<()> {
+        // SAFETY: the stream and the event are live, and of this runtime.
+        unsafe { self.backend.runtime().record(stream.raw, self.raw) }
+    }
+
+    /// Waits for the work before the last recording.
+    pub fn wait(&self) -> Result<()> {
+        self.since(self).map(drop)
+    }
+
+    fn since(&self, start: &Self) -> Result<Duration> {
+        // SAFETY: both events are live.
+        unsafe { self.backend.runtime().elapsed(start.raw, self.raw) }
     }
 }
 
-impl Drop for Event<'_> {
+impl Drop for Event {
     fn drop(&mut self) {
         // SAFETY: the event came from this runtime and is not used again.
-        let _ = unsafe { self.runtime.destroy_event(self.raw) };
+        let _ = unsafe { self.backend.runtime().destroy_event(self.raw) };
     }
 }
 

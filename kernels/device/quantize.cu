@@ -75,20 +75,20 @@ MO_INLINE void quantize_row(const PermuteArgs& a, const Share& share, u32 token,
                     if (column + i < a.columns) to[i] = u8(result.codes.words[i / 4] >> i % 4 * 8);
                 }
             }
-            if (column % scale_span == 0) store(scale_at(a, row, column / scale_span), 0, result.scale_word);
+            if (column % scale_span == 0) store(scale_at(a.scales, row, column / scale_span), 0, result.scale_word);
         }
     }
 }
 
 MO_INLINE void permute_to_fp8(const PermuteArgs& a) {
     const Share share = wave_share(a.tiling, a.columns);
-    for_each_token(a, share, [&](u32 token, u32 source) {
+    for (u32 token = share.first_row; token < a.input.count; token += share.step) {
         if (a.is_wide) {
-            quantize_row<true>(a, share, token, row_at(a.input, source));
+            quantize_row<true>(a, share, token, row_at(a.input, token));
         } else {
-            quantize_row<false>(a, share, token, row_at(a.input, source));
+            quantize_row<false>(a, share, token, row_at(a.input, token));
         }
-    });
+    }
 }
 
 }  // namespace mo

@@ -67,8 +67,9 @@ MO_INLINE u32 team_max(u32 x) { return __reduce_max_sync(~0u, x); }
 MO_INLINE void atomic_add_shared(u32* at, u32 x) { atomicAdd(at, x); }
 MO_INLINE void atomic_max_shared(u32* at, u32 x) { atomicMax(at, x); }
 MO_INLINE void atomic_or_global(u32* at, u32 x) { atomicOr(at, x); }
+MO_INLINE u32 atomic_add_global(u32* at, u32 x) { return atomicAdd(at, x); }
 
-// These three are at system scope: they order memory against other devices and the host.
+// These four are at system scope: other devices and the host see them. The last orders nothing.
 MO_INLINE void fence_system() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
 MO_INLINE void store_release(u64* at, u64 x) {
     asm volatile("st.release.sys.u64 [%0], %1;" ::"l"(at), "l"(x) : "memory");
@@ -77,6 +78,9 @@ MO_INLINE u64 load_acquire(const u64* at) {
     u64 x;
     asm volatile("ld.acquire.sys.u64 %0, [%1];" : "=l"(x) : "l"(at) : "memory");
     return x;
+}
+MO_INLINE void store_visible(u64* at, u64 x) {
+    asm volatile("st.relaxed.sys.u64 [%0], %1;" ::"l"(at), "l"(x) : "memory");
 }
 
 MO_INLINE u64 clock_ticks() {
@@ -165,11 +169,15 @@ MO_INLINE void atomic_max_shared(u32* at, u32 x) {
 MO_INLINE void atomic_or_global(u32* at, u32 x) {
     __hip_atomic_fetch_or(at, x, __ATOMIC_RELAXED, /* agent */ 4);
 }
+MO_INLINE u32 atomic_add_global(u32* at, u32 x) {
+    return __hip_atomic_fetch_add(at, x, __ATOMIC_RELAXED, /* agent */ 4);
+}
 
-// Without a scope these three are at system scope.
+// Without a scope these four are at system scope.
 MO_INLINE void fence_system() { __builtin_amdgcn_fence(__ATOMIC_ACQ_REL, ""); }
 MO_INLINE void store_release(u64* at, u64 x) { __atomic_store_n(at, x, __ATOMIC_RELEASE); }
 MO_INLINE u64 load_acquire(const u64* at) { return __atomic_load_n(at, __ATOMIC_ACQUIRE); }
+MO_INLINE void store_visible(u64* at, u64 x) { __atomic_store_n(at, x, __ATOMIC_RELAXED); }
 
 // The constant-rate clock. From gfx11 on it is read by the message MSG_RTN_GET_REALTIME.
 #if defined(__GFX9__) || defined(__GFX10__)

@@ -2,7 +2,10 @@
 
 use std::fmt::Write;
 
-use crate::arguments::{self, CombineArgs, MlpArgs, PermuteArgs, ProjectArgs, RouteArgs, SortArgs};
+use crate::arguments::{
+    self, CombineArgs, HandshakeArgs, InboxArgs, MlpArgs, PermuteArgs, ProjectArgs, RanksArgs,
+    RouteArgs, SendArgs, SortArgs,
+};
 use crate::constants;
 use crate::twin::Twin;
 
@@ -15,6 +18,8 @@ pub enum Role {
     Sorting,
     /// Rows in 16-byte loads and stores.
     MovingRows,
+    /// Rows into peers' memory, likewise, and then a fence at system scope.
+    MovingToPeers,
     /// Matrix products.
     Multiplying,
     /// Flags between devices, at system scope.
@@ -34,10 +39,13 @@ const TARGET: &[File] = files!["target.h"];
 const COMMON: &[File] = files!["threads.h", "math.h", "access.h"];
 const SORT: &[File] = files!["index.h", "sort.cu"];
 const ROUTE: &[File] = files!["index.h", "sort.cu", "select.h", "route.cu"];
-const PERMUTE: &[File] = files!["permute.cu"];
-const QUANTIZE: &[File] = files!["permute.cu", "quantize.cu"];
+const PERMUTE: &[File] = files!["copy.h", "permute.cu"];
+const QUANTIZE: &[File] = files!["copy.h", "permute.cu", "quantize.cu"];
 const COMBINE: &[File] = files!["terms.h", "combine.cu"];
 const MULTIPLY: &[File] = files!["multiply.cu"];
+const HANDSHAKE: &[File] = files!["index.h", "wiring.h", "handshake.cu"];
+const SEND: &[File] = files!["wiring.h", "send.cu"];
+const INBOX: &[File] = files!["index.h", "terms.h", "copy.h", "wiring.h", "inbox.cu"];
 
 /// The dynamic shared memory that every target gives a block without being asked.
 pub(crate) const SHARED_LIMIT: usize = 48 << 10;
@@ -114,6 +122,16 @@ kernels! {
     GateAndUp = "gate_and_up": "gate_and_up"(MlpArgs) in MULTIPLY, Multiplying, 256 threads, 0;
     /// The second half of the gated MLP.
     Down = "down": "down"(MlpArgs) in MULTIPLY, Multiplying, 256 threads, 0;
+    /// Finds each token's ranks, for rows by token.
+    FindRanks = "find_ranks": "find_ranks"(RanksArgs) in SEND, Sorting, 256 threads, 0;
+    /// Signals and waits for the other ranks, and plans rounds.
+    Handshake = "handshake": "handshake"(HandshakeArgs) in HANDSHAKE, Signalling, 256 threads, 17 << 10;
+    /// Writes tokens to their ranks.
+    Send = "send": "send"(SendArgs) in SEND, MovingToPeers, 256 threads, 25 << 10;
+    /// Copies the inbox into the layout.
+    Receive = "receive": "receive"(InboxArgs) in INBOX, MovingRows, 256 threads, 0;
+    /// Writes the experts' outputs to their tokens' ranks.
+    SendBack = "send_back": "send_back"(InboxArgs) in INBOX, MovingToPeers, 256 threads, 12 << 10;
 }
 
 impl Kernel {

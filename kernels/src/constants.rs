@@ -2,7 +2,8 @@
 
 use std::fmt::Write;
 
-use moeity_core::{DType, Faults, Score, fp8, limits, math};
+use moeity_core::ops::{Delivery, FAILED, header, report};
+use moeity_core::{DType, Faults, Phase, Score, fp8, limits, math};
 
 /// Threads that do arithmetic together.
 pub(crate) const TEAM: usize = math::PARTIAL_SUMS;
@@ -14,6 +15,8 @@ pub(crate) const SCAN_SPARE: usize = 32;
 pub(crate) const COPY_DEPTH: usize = 2;
 /// The size of one term of a weighted sum in shared memory.
 pub(crate) const TERM_BYTES: usize = 16;
+/// The size of one slot's way to its expert in shared memory.
+pub(crate) const TRIP_BYTES: usize = 40;
 /// Input rows that share one pass over the weights.
 pub(crate) const TILE_ROWS: usize = 4;
 
@@ -37,6 +40,7 @@ pub(crate) fn declarations() -> String {
         ("SCAN_SPARE", SCAN_SPARE as u32),
         ("COPY_DEPTH", COPY_DEPTH as u32),
         ("TERM_BYTES", TERM_BYTES as u32),
+        ("TRIP_BYTES", TRIP_BYTES as u32),
         ("TILE_ROWS", TILE_ROWS as u32),
         ("MAX_TOP_K", limits::MAX_TOP_K as u32),
         ("MAX_GROUPS", limits::MAX_GROUPS as u32),
@@ -52,6 +56,18 @@ pub(crate) fn declarations() -> String {
         ("BAD_ID", Faults::BAD_ID.bits()),
         ("BAD_POSITION", Faults::BAD_POSITION.bits()),
         ("MASKED_OVERFLOW", Faults::OVERFLOW.bits()),
+        ("COUNTS", Phase::Counts as u32),
+        ("DIRECT", Delivery::Direct as u32),
+        ("PADDED", Delivery::Padded as u32),
+        ("HEADER_SOURCE", header::SOURCE as u32),
+        ("HEADER_HOME", header::HOME as u32),
+        ("HEADER_ROW", header::ROW as u32),
+        ("HEADER_TARGETS", header::TARGETS as u32),
+        ("REPORT_FAILURE", report::FAILURE as u32),
+        ("REPORT_ROUNDS", report::ROUNDS as u32),
+        ("REPORT_OVERFLOW", report::OVERFLOW as u32),
+        ("REPORT_HIGH_WATER", report::HIGH_WATER as u32),
+        ("REPORT_WAITS", report::WAITS as u32),
     ];
     let floats = [
         ("LARGEST", f32::MAX),
@@ -65,7 +81,7 @@ pub(crate) fn declarations() -> String {
         ("SOFTPLUS_LINEAR", math::SOFTPLUS_LINEAR),
         ("MIN_AMAX", fp8::MIN_AMAX),
     ];
-    let mut text = String::new();
+    let mut text = format!("[[maybe_unused]] constexpr u64 FAILED = {FAILED}ull;\n");
     for (name, value) in integers {
         let _ = writeln!(text, "[[maybe_unused]] constexpr u32 {name} = {value}u;");
     }

@@ -32,6 +32,7 @@ pub fn table() -> Result<Hip, String> {
             hipGetDeviceCount hipGetDevice hipSetDevice hipDeviceGetAttribute
             hipDeviceCanAccessPeer hipDeviceEnablePeerAccess
             hipMalloc hipExtMallocWithFlags hipFree hipHostMalloc hipHostFree
+            hipIpcGetMemHandle hipIpcOpenMemHandle hipIpcCloseMemHandle
             hipMemcpyAsync hipMemsetAsync
             hipStreamCreateWithFlags hipStreamDestroy hipStreamSynchronize
             hipEventCreate hipEventDestroy hipEventRecord hipEventSynchronize hipEventElapsedTime

@@ -4,6 +4,9 @@ use moeity_core::ops::{Address, MemoryKind, RawEvent, RawGraph, RawStream};
 use moeity_core::{DeviceInfo, Result};
 use moeity_kernels::Launch;
 
+/// Both vendors' handle of memory between processes.
+pub type IpcHandle = [u8; 64];
+
 /// Which side of a copy is the host's ordinary memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Direction {
@@ -40,6 +43,12 @@ pub unsafe trait Driver: Sized + Send + Sync + 'static {
     unsafe fn free(&self, address: Address, kind: MemoryKind) -> Result<()>;
     /// Lets kernels reach the memory of a device of this backend, or says that they cannot.
     unsafe fn enable_peer(&self, peer: &DeviceInfo) -> Result<bool>;
+    /// The handle by which another process opens an allocation of peer memory.
+    unsafe fn export(&self, address: Address) -> Result<IpcHandle>;
+    /// Maps another process's allocation, with peer access if it is on another device.
+    unsafe fn import(&self, handle: IpcHandle) -> Result<Address>;
+    /// Unmaps what [`Self::import`] mapped.
+    unsafe fn close_import(&self, address: Address) -> Result<()>;
     /// Queues a copy.
     unsafe fn copy(
         &self,

@@ -55,6 +55,30 @@ unsafe impl<D: Driver> Runtime for Gpu<D> {
         Err(Error::invalid("peer", reason))
     }
 
+    fn allocate_shared(&self, bytes: usize) -> Result<(Address, Vec<u8>)> {
+        // A handle opens the whole block that an allocation is cut from, and NVIDIA's have 2 MiB.
+        let address = self.allocate(bytes.next_multiple_of(2 << 20), MemoryKind::Peer)?;
+        let handle = forward!(self.export(address));
+        handle
+            .map(|handle| (address, handle.to_vec()))
+            .inspect_err(|_| _ = forward!(self.free(address, MemoryKind::Peer)))
+    }
+
+    fn open_shared(&self, handle: &[u8], _bytes: usize) -> Result<Address> {
+        let damaged = |_| Error::invalid("addresses", "hold a handle that is not of device memory");
+        let handle = handle.try_into().map_err(damaged)?;
+        // SAFETY: the device is current, and nothing else has the mapping.
+        unsafe { self.driver.acquire(|driver| driver.import(handle), |d, new| d.close_import(new)) }
+    }
+
+    unsafe fn close_shared(&self, address: Address) -> Result<()> {
+        forward!(self.close_import(address))
+    }
+
+    unsafe fn free_shared(&self, address: Address) -> Result<()> {
+        forward!(self.free(address, MemoryKind::Peer))
+    }
+
     unsafe fn upload(&self, stream: RawStream, to: Address, from: &[u8]) -> Result<()> {
         let host = Address(from.as_ptr() as u64);
         // SAFETY: the device is current, and the slice is borrowed until the wait is over.

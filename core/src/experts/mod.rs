@@ -32,18 +32,31 @@ pub struct RowIndex<'a> {
     pub counts: View<'a>,
     /// Each local expert's first row, then the padded total.
     pub offsets: View<'a>,
+    /// Each row's assignment, or padding.
+    pub indices: Option<View<'a>>,
     /// Each row's local expert, or −1.
     pub row_experts: Option<View<'a>>,
     /// Each block's local expert, or −1.
     pub block_experts: Option<View<'a>>,
     /// Each row's routing weight, or 0.
     pub row_weights: Option<View<'a>>,
+    /// The padded total, then the number of tokens.
+    pub total: Option<View<'a>>,
 }
 
 impl<'a> RowIndex<'a> {
     /// An index with only what the bundled experts need.
     pub fn new(layout: Layout, counts: View<'a>, offsets: View<'a>) -> Self {
-        Self { layout, counts, offsets, row_experts: None, block_experts: None, row_weights: None }
+        Self {
+            layout,
+            counts,
+            offsets,
+            indices: None,
+            row_experts: None,
+            block_experts: None,
+            row_weights: None,
+            total: None,
+        }
     }
 }
 
@@ -55,6 +68,7 @@ impl<'a> RowIndex<'a> {
 pub struct ExpertBatch<'a> {
     /// `None` if the input is in `output`.
     input: Option<View<'a>>,
+    scales: Option<View<'a>>,
     output: ViewMut<'a>,
     index: RowIndex<'a>,
 }
@@ -62,12 +76,22 @@ pub struct ExpertBatch<'a> {
 impl<'a> ExpertBatch<'a> {
     /// A batch whose outputs go elsewhere.
     pub fn new(input: View<'a>, output: ViewMut<'a>, index: RowIndex<'a>) -> Self {
-        Self { input: Some(input), output, index }
+        Self { input: Some(input), scales: None, output, index }
     }
 
     /// A batch whose outputs replace its inputs.
     pub fn in_place(rows: ViewMut<'a>, index: RowIndex<'a>) -> Self {
-        Self { input: None, output: rows, index }
+        Self { input: None, scales: None, output: rows, index }
+    }
+
+    /// Adds the scales of quantised input rows.
+    pub fn with_scales(self, scales: View<'a>) -> Self {
+        Self { scales: Some(scales), ..self }
+    }
+
+    /// The scales of the input rows, if they are quantised.
+    pub fn scales(&self) -> Option<View<'a>> {
+        self.scales
     }
 
     /// The input rows. Padding holds anything, NaN included.

@@ -144,8 +144,6 @@ pub struct PermuteCall {
     pub output: Matrix,
     /// What becomes of scales.
     pub scales: Scales,
-    /// For the exchange, whose tokens are a list on the device.
-    pub gather: Option<Gather>,
     /// Where faults go.
     pub status: Option<Address>,
 }
@@ -173,16 +171,6 @@ pub enum Scales {
         /// How `output` is arranged.
         layout: ScaleLayout,
     },
-}
-
-/// An indirection before a permute: only the first `live` of the T tokens exist, and token t is
-/// row `sources[t]` of the input. A source out of range is skipped.
-#[derive(Clone, Copy, Debug)]
-pub struct Gather {
-    /// u32 \[T\].
-    pub sources: Address,
-    /// One u32.
-    pub live: Address,
 }
 
 /// Summing each token's rows.

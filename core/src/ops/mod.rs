@@ -13,17 +13,23 @@
 #![expect(clippy::missing_safety_doc, reason = "the module states the one contract")]
 
 mod calls;
+mod collective;
+mod exchange;
 mod memory;
 mod runtime;
 
 pub use calls::*;
+pub use collective::{Collective, Span, Transfer, Wait};
+pub use exchange::*;
 pub use memory::{ALIGNMENT, Address, Matrix};
 pub use runtime::{MemoryKind, RawEvent, RawGraph, RawStream, Runtime};
 
 use crate::Result;
 
 /// Everything that a backend offers.
-pub trait Operations: Routing + Sorting + Permuting + Multiplying + Send + Sync + 'static {
+pub trait Operations:
+    Routing + Sorting + Permuting + Multiplying + AllToAll + Send + Sync + 'static
+{
     /// Memory and streams.
     fn runtime(&self) -> &dyn Runtime;
 

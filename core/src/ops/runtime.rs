@@ -48,6 +48,17 @@ pub unsafe trait Runtime: Send + Sync + 'static {
     /// backend, which may be itself. Doing so twice is no error.
     fn enable_peer(&self, peer: &DeviceInfo) -> Result<()>;
 
+    /// Allocates [`MemoryKind::Peer`] memory for other processes of this user, and returns the
+    /// handle, of at most 64 bytes, that opens it. It outlives no process that has it.
+    fn allocate_shared(&self, bytes: usize) -> Result<(Address, Vec<u8>)>;
+    /// Maps `bytes` bytes that another process of the same backend shared.
+    fn open_shared(&self, handle: &[u8], bytes: usize) -> Result<Address>;
+    /// Unmaps what [`Self::open_shared`] mapped, once no work uses it.
+    unsafe fn close_shared(&self, address: Address) -> Result<()>;
+    /// Frees what [`Self::allocate_shared`] gave, once no work uses it. Unless the device
+    /// [is the host](DeviceInfo::is_host), every other process has closed it or exited.
+    unsafe fn free_shared(&self, address: Address) -> Result<()>;
+
     /// Copies from the host in stream order, and waits.
     unsafe fn upload(&self, stream: RawStream, to: Address, from: &[u8]) -> Result<()>;
     /// Copies to the host in stream order, and waits.

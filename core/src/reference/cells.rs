@@ -5,7 +5,7 @@ use crate::ops::{Address, Matrix};
 
 /// Bounds-checked access to the elements of a host matrix, whatever their type.
 #[derive(Clone, Copy)]
-pub(super) struct Cells {
+pub(crate) struct Cells {
     matrix: Matrix,
 }
 

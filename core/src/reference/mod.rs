@@ -6,10 +6,10 @@ mod route;
 mod rows;
 mod sort;
 
-use crate::host::HostRuntime;
+use crate::host::{HostRows, HostRuntime};
 use crate::ops::{Assignments, Operations, Runtime};
 use crate::{Backend, DeviceInfo, Faults};
-use cells::Cells;
+pub(crate) use cells::Cells;
 
 /// The scalar reference.
 pub fn backend() -> Backend {
@@ -25,6 +25,8 @@ impl Operations for Reference {
     }
 }
 
+impl HostRows for Reference {}
+
 /// An index below `len`. Anything else is skipped, and unless it is −1 it is a fault.
 fn in_range(index: i64, len: usize, fault: Faults, faults: &mut Faults) -> Option<usize> {
     let found = usize::try_from(index).ok().filter(|&index| index < len);
@@ -36,7 +38,7 @@ fn in_range(index: i64, len: usize, fault: Faults, faults: &mut Faults) -> Optio
 
 /// What an id stands for.
 #[derive(Clone, Copy)]
-enum Target {
+pub(crate) enum Target {
     /// An expert with weights. It has no local id if it is on another device.
     Expert {
         global: usize,
@@ -46,7 +48,7 @@ enum Target {
     Nothing,
 }
 
-struct Targets {
+pub(crate) struct Targets {
     assignments: Assignments,
     ids: Cells,
     map: Option<Cells>,
@@ -56,13 +58,13 @@ impl Targets {
     /// # Safety
     ///
     /// As for [`Cells::of`], for the ids and the map.
-    unsafe fn of(assignments: Assignments) -> Self {
+    pub unsafe fn of(assignments: Assignments) -> Self {
         // SAFETY: the caller's promise.
         let cells = |matrix| unsafe { Cells::of(matrix) };
         Self { assignments, ids: cells(assignments.ids), map: assignments.map.map(cells) }
     }
 
-    fn get(&self, token: usize, slot: usize, faults: &mut Faults) -> Target {
+    pub fn get(&self, token: usize, slot: usize, faults: &mut Faults) -> Target {
         let Assignments { experts, identity_experts, local_experts, .. } = self.assignments;
         let id = self.ids.integer(token, slot);
         match in_range(id, experts + identity_experts, Faults::BAD_ID, faults) {

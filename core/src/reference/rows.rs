@@ -16,18 +16,15 @@ impl Permuting for Reference {
         let (input, output, positions) =
             (cells(call.input), cells(call.output), cells(call.positions));
         let weights = call.weights.map(|weights| dense(weights, DType::F32, tokens, slots));
-        let sources = call.gather.map(|gather| dense(gather.sources, DType::U32, 1, tokens));
-        let live = call.gather.map(|gather| dense(gather.live, DType::U32, 1, 1).integer(0, 0));
 
         let mut faults = Faults::NONE;
-        for token in 0..live.map_or(tokens, |live| tokens.min(live as usize)) {
-            let source = sources.map_or(token, |sources| sources.integer(0, token) as usize);
-            for slot in (0..slots).filter(|_| source < input.rows()) {
+        for token in 0..tokens {
+            for slot in 0..slots {
                 let row = positions.integer(token, slot);
                 let row = in_range(row, output.rows(), Faults::BAD_POSITION, &mut faults);
                 let Some(row) = row else { continue };
                 let weight = weights.map(|weights| weights.float(token, slot));
-                let value = |col| input.float(source, col) * weight.unwrap_or(1.0);
+                let value = |col| input.float(token, col) * weight.unwrap_or(1.0);
                 if let Scales::Quantize { format, output: scales, layout } = call.scales {
                     quantize(value, format, output, cells(scales), layout, row);
                     continue;
@@ -35,13 +32,13 @@ impl Permuting for Reference {
                 for col in 0..output.cols() {
                     match weight {
                         Some(_) => output.set_float(row, col, value(col)),
-                        None => output.set_integer(row, col, input.integer(source, col)),
+                        None => output.set_integer(row, col, input.integer(token, col)),
                     }
                 }
                 if let Scales::Carry { input, output, column_major } = call.scales {
                     for col in 0..input.cols {
                         let (i, j) = if column_major { (col, row) } else { (row, col) };
-                        cells(output).set_integer(i, j, cells(input).integer(source, col));
+                        cells(output).set_integer(i, j, cells(input).integer(token, col));
                     }
                 }
             }

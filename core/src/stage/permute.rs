@@ -120,7 +120,6 @@ impl<'a> Permute<'a> {
             weights: weights.map(|weights| weights.address),
             output,
             scales: self.scales_call(spec, stream, &output)?,
-            gather: None,
             status: Status::address(self.status, stream)?,
         })
     }

@@ -1,5 +1,6 @@
 //! Launch plans: from a validated call to grids and arguments.
 
+mod exchange;
 mod multiply;
 mod route;
 mod rows;
@@ -82,7 +83,7 @@ impl Operations for Gpu {
             }
             Stages::Projection => vec![Project],
             Stages::GatedMlp => vec![GateAndUp, Down],
-            Stages::Exchange => vec![],
+            Stages::Exchange => vec![FindRanks, Handshake, Send, Receive, SendBack],
         };
         self.device.load(&kernels)
     }

@@ -4,14 +4,19 @@ use moeity_core::ops::{CombineCall, Matrix, PermuteCall, Permuting, RawStream, S
 
 use super::{Gpu, Grid};
 use crate::Kernel;
-use crate::arguments::{CombineArgs, Fp8, PermuteArgs, Tiling};
+use crate::arguments::{CombineArgs, Fp8, PermuteArgs, ScaleRows, Tiling};
 use crate::constants::{COPY_DEPTH, TERM_BYTES};
 
-const THREADS: usize = 256;
+pub(super) const THREADS: usize = 256;
 /// Twice what can be resident, so that a late block costs little.
 const BLOCKS_PER_PROCESSOR: usize = 16;
 /// Bytes that a lane copies in one pass.
-pub(super) const COPY_PASS: usize = 16 * COPY_DEPTH;
+const COPY_PASS: usize = 16 * COPY_DEPTH;
+
+/// What a column of a row is, how many a lane takes at a time, and how many make whole accesses.
+pub(super) fn columns_of(rows: &Matrix, as_floats: bool) -> (usize, usize, usize) {
+    if as_floats { (rows.cols, 8, 8) } else { (rows.row_bytes(), COPY_PASS, 16) }
+}
 
 /// Whether every row starts on 16 bytes.
 pub(super) fn is_aligned(matrix: &Matrix) -> bool {
@@ -43,11 +48,9 @@ impl Gpu {
 impl Permuting for Gpu {
     unsafe fn permute(&self, stream: RawStream, call: &PermuteCall) -> Result<()> {
         let &PermuteCall { input, output, positions, .. } = call;
-        // What a column is, how many a lane takes at a time, and how many make whole accesses.
-        let (kernel, columns, pass, whole) = match call.scales {
-            Scales::Quantize { .. } => (Kernel::Quantize, input.cols, 16, 16),
-            _ if call.weights.is_some() => (Kernel::Permute, input.cols, 8, 8),
-            _ => (Kernel::Permute, input.row_bytes(), COPY_PASS, 16),
+        let (kernel, (columns, pass, whole)) = match call.scales {
+            Scales::Quantize { .. } => (Kernel::Quantize, (input.cols, 16, 16)),
+            _ => (Kernel::Permute, columns_of(&input, call.weights.is_some())),
         };
         let (tiling, grid) = self.tile(positions.rows, columns, pass);
         let mut argument = PermuteArgs {
@@ -55,11 +58,8 @@ impl Permuting for Gpu {
             output: output.into(),
             positions: positions.address.into(),
             weights: call.weights.into(),
-            sources: call.gather.map(|gather| gather.sources).into(),
-            live: call.gather.map(|gather| gather.live).into(),
             status: call.status.into(),
             tiling,
-            tokens: positions.rows as u32,
             slots: positions.cols as u32,
             columns: columns as u32,
             is_wide: is_aligned(&input) && is_aligned(&output) && columns.is_multiple_of(whole),
@@ -69,15 +69,10 @@ impl Permuting for Gpu {
             Scales::None => {}
             Scales::Carry { input, output, column_major } => {
                 argument.input_scales = input.into();
-                argument.output_scales = output.into();
-                argument.scale_columns = input.cols as u32;
-                argument.scale_bytes = input.dtype.size() as u32;
-                argument.scales_transposed = column_major;
+                argument.scales = ScaleRows::new(output, input.cols, column_major);
             }
             Scales::Quantize { format, output, layout } => {
-                argument.output_scales = output.into();
-                argument.scale_bytes = 4;
-                argument.scales_transposed = layout.is_column_major();
+                argument.scales = ScaleRows::new(output, 0, layout.is_column_major());
                 argument.scales_are_exponents = layout.is_ue8m0();
                 argument.format = Fp8 {
                     target: format.target(),

@@ -1,5 +1,5 @@
+use moeity_core::Result;
 use moeity_core::ops::{RawStream, SortCall, Sorting};
-use moeity_core::{Arrangement, Result};
 
 use super::{Gpu, Grid};
 use crate::Kernel;
@@ -33,7 +33,6 @@ impl Gpu {
         let waves_that_fit = (SHARED_LIMIT / 4 - fixed_words) / buckets.max(1);
         let sorting_waves =
             block_run.div_ceil(self.lanes).clamp(1, waves_that_fit.min(threads / self.lanes));
-        let (Arrangement::Blocks(block) | Arrangement::Masked(block)) = layout.arrangement;
         let argument = SortArgs {
             assignments: call.assignments.into(),
             index: RowIndex {
@@ -43,10 +42,8 @@ impl Gpu {
                 row_experts: Pointer::to(call.row_experts, rows),
                 block_experts: Pointer::to(call.block_experts, rows),
                 row_weights: Pointer::to(call.row_weights, rows),
-                rows: rows as u32,
-                block: block as u32,
                 padding: call.padding() as u32,
-                is_masked: matches!(layout.arrangement, Arrangement::Masked(_)),
+                ..RowIndex::empty(layout, rows)
             },
             weights: Pointer::to(call.weights, count),
             positions: Pointer::to(call.positions, count),

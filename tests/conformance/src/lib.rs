@@ -27,6 +27,7 @@ mod cases;
 mod context;
 mod device;
 mod job;
+mod ranks;
 mod strategies;
 mod target;
 mod tensor;

@@ -2,7 +2,7 @@ use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
 
-use moeity_core::{Backend, Result};
+use moeity_core::{Backend, Communicator, Result};
 
 /// How the cases run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,10 +54,13 @@ fn variable<T: FromStr>(name: &str) -> Option<T> {
     Some(text.parse().unwrap_or_else(|_| panic!("{name} is `{text}`, not a whole number")))
 }
 
+type Group = dyn Fn(&[Backend]) -> Result<Vec<Communicator>> + Send + Sync;
+
 /// The backend under test.
 #[derive(Clone)]
 pub struct Target {
     open: Arc<dyn Fn(usize) -> Result<Backend> + Send + Sync>,
+    pub(crate) group: Option<Arc<Group>>,
     pub(crate) options: Options,
 }
 
@@ -66,12 +69,21 @@ impl Target {
     ///
     /// Launches are counted by backend, so cases that run at once must not get the same one.
     pub fn new(open: impl Fn(usize) -> Result<Backend> + Send + Sync + 'static) -> Self {
-        Self { open: Arc::new(open), options: Options::default() }
+        Self { open: Arc::new(open), group: None, options: Options::default() }
     }
 
     /// Replaces the default options.
     pub fn options(self, options: Options) -> Self {
         Self { options, ..self }
+    }
+
+    /// Takes the communicators of some ranks from a real library, which graphs can capture. By
+    /// default their bytes go through the host's memory.
+    pub fn communicators(
+        self,
+        group: impl Fn(&[Backend]) -> Result<Vec<Communicator>> + Send + Sync + 'static,
+    ) -> Self {
+        Self { group: Some(Arc::new(group)), ..self }
     }
 
     pub(crate) fn open(&self, rank: usize) -> Result<Backend> {

@@ -2,6 +2,8 @@
 
 mod broke;
 mod combine;
+mod exchange;
+mod failure;
 mod fp8;
 mod invariance;
 mod large;
@@ -36,6 +38,14 @@ macro_rules! with_cases {
                     non_finite_logits negative_bias_in_groups vanishing_sigmoid equal_logits
                     every_expert_competes no_tokens strided_logits huge_row_stride one_order
                     one_expert skipped_rows_of_nan
+                }
+                exchange {
+                    random through_a_collective sixty_four_ranks idle_ranks skipped_and_repeated_ids
+                    odd_shapes many_tokens one_expert many_steps two_in_flight plan_reused
+                }
+                failure {
+                    too_many_rounds batch_above_the_limit silent_rank abandoned_step mismatch
+                    wrong_addresses
                 }
             ]
             large { long_prefill huge_row_stride row_limit }

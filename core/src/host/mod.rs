@@ -1,5 +1,13 @@
 //! What the two synchronous backends have in common: the host's memory, and no queue.
 
+pub mod flags;
+mod handshake;
+mod records;
+mod rows;
+pub mod shared;
+
+pub use rows::{HostRows, Mover};
+
 use std::alloc::Layout;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
@@ -73,6 +81,24 @@ unsafe impl Runtime for HostRuntime {
 
     fn enable_peer(&self, _: &DeviceInfo) -> Result<()> {
         Ok(())
+    }
+
+    fn allocate_shared(&self, bytes: usize) -> Result<(Address, Vec<u8>)> {
+        shared::allocate(bytes)
+    }
+
+    fn open_shared(&self, handle: &[u8], bytes: usize) -> Result<Address> {
+        shared::open(handle, bytes)
+    }
+
+    unsafe fn close_shared(&self, address: Address) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { shared::release(address) }
+    }
+
+    unsafe fn free_shared(&self, address: Address) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { shared::release(address) }
     }
 
     unsafe fn upload(&self, stream: RawStream, to: Address, from: &[u8]) -> Result<()> {

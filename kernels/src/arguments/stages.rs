@@ -1,6 +1,7 @@
-//! The kernels' arguments. `moeity_core::ops` explains the fields that come straight from a call.
+//! The arguments of the local stages.
 
 use moeity_core::ops::{self, Matrix};
+use moeity_core::{Arrangement, Layout};
 
 use crate::constants::type_code;
 use crate::twin::{Pointer, Twin, twins};
@@ -118,25 +119,27 @@ twins! {
         has_negative_zero: bool,
     }
 
+    /// Where scales of `bytes` bytes each go.
+    struct ScaleRows {
+        rows: Rows,
+        /// Scales that a token carries.
+        columns: u32,
+        bytes: u32,
+        is_transposed: bool,
+    }
+
     struct PermuteArgs {
         input: Rows,
         output: Rows,
         input_scales: Rows,
-        output_scales: Rows,
+        scales: ScaleRows,
         positions: Pointer<u32>,
         weights: Pointer<f32>,
-        sources: Pointer<u32>,
-        live: Pointer<u32>,
         status: Pointer<u32>,
         tiling: Tiling,
         format: Fp8,
-        tokens: u32,
         slots: u32,
         columns: u32,
-        /// Scales that a token carries.
-        scale_columns: u32,
-        scale_bytes: u32,
-        scales_transposed: bool,
         scales_are_exponents: bool,
         /// Whether rows can move 16 bytes at a time.
         is_wide: bool,
@@ -179,6 +182,22 @@ twins! {
         hidden: u32,
         intermediate: u32,
         weight_type: u32,
+    }
+}
+
+impl RowIndex {
+    /// A layout with no outputs.
+    pub fn empty(layout: Layout, rows: usize) -> Self {
+        let (Arrangement::Blocks(block) | Arrangement::Masked(block)) = layout.arrangement;
+        let is_masked = matches!(layout.arrangement, Arrangement::Masked(_));
+        Self { rows: rows as u32, block: block as u32, is_masked, ..Self::default() }
+    }
+}
+
+impl ScaleRows {
+    pub fn new(matrix: Matrix, columns: usize, is_transposed: bool) -> Self {
+        let (columns, bytes) = (columns as u32, matrix.dtype.size() as u32);
+        Self { rows: matrix.into(), columns, bytes, is_transposed }
     }
 }
 

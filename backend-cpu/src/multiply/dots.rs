@@ -1,0 +1,188 @@
+//! Dot products of weight rows, as stored, with input rows that were packed as f32.
+//!
+//! A product has 16 partial sums. Each block of 32 columns adds two products to each by fused
+//! multiply-add: columns 2j and 2j + 1 to sum j for bf16 weights, else j and j + 16. Then the sums
+//! are folded in halves. That order is the same for any tile and any instruction set.
+//!
+//! # Safety
+//!
+//! The rows and columns that a call names exist. The callers are within [`Simd::run`].
+#![expect(unsafe_op_in_unsafe_fn, reason = "the module states the one contract")]
+
+use std::ops::Range;
+
+use moeity_core::DType;
+use moeity_core::math::fold;
+use moeity_core::ops::{Address, Matrix};
+
+use crate::rows;
+use crate::simd::{LINE, MAX_LANES, Simd};
+
+pub const BLOCK: usize = 2 * MAX_LANES;
+/// No instruction set's tile has more weight rows, or input rows.
+pub const TILE_WEIGHTS: usize = 4;
+pub const TILE_INPUTS: usize = 4;
+
+/// The partial sums of a tile, by input row and weight row.
+#[derive(Clone, Copy)]
+#[repr(align(64))]
+pub struct Sums(pub [[[f32; MAX_LANES]; TILE_WEIGHTS]; TILE_INPUTS]);
+
+impl Sums {
+    pub const ZERO: Self = Self([[[0.0; _]; _]; _]);
+
+    #[inline(always)]
+    pub fn product(&self, input: usize, weight: usize) -> f32 {
+        fold(self.0[input][weight])
+    }
+}
+
+/// Floats from one packed row to the next. The gap keeps rows out of each other's cache sets.
+pub fn packed_stride(cols: usize) -> usize {
+    cols.next_multiple_of(BLOCK) + MAX_LANES
+}
+
+/// Widens `cols` values, pads them to whole blocks, and orders them for weights of `weight_type`.
+#[inline(always)]
+pub unsafe fn pack<S: Simd>(
+    simd: S,
+    from: Address,
+    dtype: DType,
+    cols: usize,
+    to: Address,
+    weight_type: DType,
+) {
+    let packed = to.slice_mut::<f32>(cols.next_multiple_of(BLOCK));
+    rows::widen(simd, from, dtype, &mut packed[..cols]);
+    packed[cols..].fill(0.0);
+    if weight_type == DType::BF16 {
+        for block in packed.as_chunks_mut::<BLOCK>().0 {
+            let values = *block;
+            for pair in 0..MAX_LANES {
+                (block[pair], block[MAX_LANES + pair]) = (values[2 * pair], values[2 * pair + 1]);
+            }
+        }
+    }
+}
+
+/// Adds to `sums` the products over `columns`, which start on a block, of a tile of `weights` from
+/// row `first` on and the packed `inputs`. Weight rows past the last repeat it.
+#[inline(always)]
+pub unsafe fn accumulate<S: Simd>(
+    simd: S,
+    weights: &Matrix,
+    first: usize,
+    columns: Range<usize>,
+    inputs: &Matrix,
+    sums: &mut Sums,
+) {
+    let (size, blocks, rest) = (weights.dtype.size(), columns.len() / BLOCK, columns.len() % BLOCK);
+    let rows = std::array::from_fn(|i| {
+        weights.row((first + i).min(weights.rows - 1)).offset(columns.start * size)
+    });
+    let tile = Tile { rows, ahead: S::TILE.0 * weights.stride * size, inputs: *inputs, blocks };
+    tile.run(simd, weights.dtype, sums);
+    if rest > 0 {
+        let mut padded = [[0_u32; BLOCK]; TILE_WEIGHTS];
+        for (padded, row) in padded.iter_mut().zip(rows) {
+            row.offset(blocks * BLOCK * size)
+                .pointer::<u8>()
+                .copy_to_nonoverlapping(padded.as_mut_ptr().cast(), rest * size);
+        }
+        let inputs = Matrix { address: inputs.address.offset(4 * blocks * BLOCK), ..*inputs };
+        let rows = std::array::from_fn(|i| Address::of(padded[i].as_ptr()));
+        Tile { rows, ahead: 0, inputs, blocks: 1 }.run(simd, weights.dtype, sums);
+    }
+}
+
+struct Tile {
+    rows: [Address; TILE_WEIGHTS],
+    /// Bytes from a weight to the next tile's.
+    ahead: usize,
+    inputs: Matrix,
+    blocks: usize,
+}
+
+impl Tile {
+    /// Each shape and type is a loop of its own, with its sums in registers.
+    #[inline(never)]
+    unsafe fn run<S: Simd>(&self, simd: S, dtype: DType, sums: &mut Sums) {
+        macro_rules! shapes {
+            ($($inputs:literal)*) => {
+                match (self.inputs.rows, dtype) {
+                    $(
+                        ($inputs, DType::BF16) if $inputs <= S::TILE.1 => simd.run(#[inline(always)] || self.add::<S, $inputs>(simd, DType::BF16, sums)),
+                        ($inputs, DType::F16) if $inputs <= S::TILE.1 => simd.run(#[inline(always)] || self.add::<S, $inputs>(simd, DType::F16, sums)),
+                        ($inputs, _) if $inputs <= S::TILE.1 => simd.run(#[inline(always)] || self.add::<S, $inputs>(simd, DType::F32, sums)),
+                    )*
+                    _ => unreachable!("a tile has as many input rows as the instruction set takes"),
+                }
+            };
+        }
+        shapes!(1 2 3 4);
+    }
+
+    #[inline(always)]
+    #[expect(clippy::needless_range_loop, reason = "constant bounds keep the arrays in registers")]
+    unsafe fn add<S: Simd, const INPUTS: usize>(&self, simd: S, dtype: DType, sums: &mut Sums) {
+        let (weights, parts) = (S::TILE.0, MAX_LANES / S::LANES);
+        let mut held = [[[simd.splat(0.0); MAX_LANES / 4]; TILE_WEIGHTS]; INPUTS];
+        for input in 0..INPUTS {
+            for weight in 0..weights {
+                for part in 0..parts {
+                    held[input][weight][part] =
+                        simd.load_f32(sums.0[input][weight][part * S::LANES..].as_ptr());
+                }
+            }
+        }
+        let (rows, inputs) = (
+            self.rows,
+            std::array::from_fn::<_, INPUTS, _>(|i| self.inputs.row(i).pointer::<f32>()),
+        );
+        for start in (0..self.blocks).map(|block| block * BLOCK) {
+            for weight in 0..weights {
+                for line in 0..BLOCK * dtype.size() / LINE {
+                    simd.prefetch(
+                        rows[weight]
+                            .offset(start * dtype.size() + self.ahead + line * LINE)
+                            .pointer(),
+                    );
+                }
+            }
+            for part in 0..parts {
+                for half in 0..2 {
+                    let col = start + half * MAX_LANES + part * S::LANES;
+                    let mut x = [simd.splat(0.0); INPUTS];
+                    for input in 0..INPUTS {
+                        x[input] = simd.load_f32(inputs[input].add(col));
+                    }
+                    for weight in 0..weights {
+                        let row = rows[weight];
+                        let w = match dtype {
+                            DType::BF16 => simd.load_of_pairs(
+                                row.pointer::<u16>().add(start + 2 * part * S::LANES),
+                                half == 1,
+                            ),
+                            DType::F16 => simd.load_f16(row.pointer::<u16>().add(col)),
+                            _ => simd.load_f32(row.pointer::<f32>().add(col)),
+                        };
+                        for input in 0..INPUTS {
+                            held[input][weight][part] =
+                                simd.fused(w, x[input], held[input][weight][part]);
+                        }
+                    }
+                }
+            }
+        }
+        for input in 0..INPUTS {
+            for weight in 0..weights {
+                for part in 0..parts {
+                    simd.store_f32(
+                        sums.0[input][weight][part * S::LANES..].as_mut_ptr(),
+                        held[input][weight][part],
+                    );
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,217 @@
+//! The gated MLP, in batches that fit the caches.
+//!
+//! A *panel* is some rows of one expert, which meet each of its weights once. A batch of panels is
+//! packed, taken through gate and up, and then through down; the threads share each of the three.
+
+use std::mem::MaybeUninit;
+use std::ops::Range;
+
+use moeity_core::DType;
+use moeity_core::math::sigmoid;
+use moeity_core::ops::{Address, Matrix, MlpCall, MlpEntry, MlpShape};
+
+use super::STRIP;
+use super::dots::{self, Sums, packed_stride};
+use crate::simd::Simd;
+use crate::{Tuned, filled, rows};
+
+const BATCH_ROWS: usize = 256;
+const PANEL_ROWS: usize = 64;
+/// A panel's packed rows should stay in the second-level cache while its weights stream by.
+const PANEL_BYTES: usize = 400 << 10;
+
+pub fn scratch_bytes(shape: &MlpShape, rows: usize) -> usize {
+    4 * rows.min(BATCH_ROWS) * (packed_stride(shape.hidden) + packed_stride(shape.intermediate))
+}
+
+#[derive(Clone, Copy, Default)]
+struct Panel {
+    expert: usize,
+    /// The first row, in the call and in the scratch.
+    row: usize,
+    place: usize,
+    rows: usize,
+}
+
+/// # Safety
+///
+/// The call is valid.
+pub unsafe fn run<S: Simd>(cpu: &Tuned<S>, call: &MlpCall) {
+    let (MlpShape { experts, hidden, intermediate, .. }, rows) = (call.shape, call.input.rows);
+    let packed = |at, cols| Matrix {
+        stride: packed_stride(cols),
+        ..Matrix::dense(at, DType::F32, rows.min(BATCH_ROWS), cols)
+    };
+    let inputs = packed(call.scratch, hidden);
+    let batch = Batch { cpu, call, inputs, inner: packed(inputs.row(inputs.rows), intermediate) };
+    let most = (PANEL_BYTES / (4 * hidden.max(intermediate))).clamp(8, PANEL_ROWS) / 4 * 4;
+
+    let mut panels = [Panel::default(); BATCH_ROWS];
+    let (mut count, mut place, mut end) = (0, 0, 0);
+    for expert in 0..experts {
+        // SAFETY: the caller vouches for one word of each for every expert.
+        let word = |at: Address| unsafe { at.slice::<u32>(experts) }[expert] as usize;
+        let (start, len) =
+            call.segments.map_or((0, rows), |it| (word(it.offsets), word(it.counts)));
+        if len == 0 {
+            continue;
+        }
+        // Segments that overlap are cut, so that no two threads write one row.
+        let start = start.clamp(end, rows);
+        end = start.saturating_add(len).min(rows);
+        let each = (end - start).div_ceil((end - start).div_ceil(most).max(1)).next_multiple_of(4);
+        for row in (start..end).step_by(each.max(1)) {
+            let rows = each.min(end - row);
+            if place + rows > inputs.rows {
+                // SAFETY: the caller's promise, and the panels are apart and within the scratch.
+                unsafe { batch.run(&panels[..count]) };
+                (count, place) = (0, 0);
+            }
+            panels[count] = Panel { expert, row, place, rows };
+            (count, place) = (count + 1, place + rows);
+        }
+    }
+    // SAFETY: as above.
+    unsafe { batch.run(&panels[..count]) };
+}
+
+struct Batch<'a, S> {
+    cpu: &'a Tuned<S>,
+    call: &'a MlpCall,
+    inputs: Matrix,
+    inner: Matrix,
+}
+
+type Products = [MaybeUninit<[f32; STRIP]>; PANEL_ROWS];
+
+#[expect(unsafe_op_in_unsafe_fn, reason = "each stays within its panel's rows and its own columns")]
+impl<S: Simd> Batch<'_, S> {
+    /// The call is valid, and the panels are apart and within its rows and the scratch.
+    unsafe fn run(&self, panels: &[Panel]) {
+        let (&Tuned { simd, ref pool, .. }, input, shape) =
+            (self.cpu, self.call.input, self.call.shape);
+        let rows = panels.last().map_or(0, |last| last.place + last.rows);
+        pool.share(panels.len(), rows / panels.len().max(1) * 4 * shape.hidden, &|some| {
+            simd.run(
+                #[inline(always)]
+                || {
+                    for panel in &panels[some] {
+                        for i in 0..panel.rows {
+                            let to = self.inputs.row(panel.place + i);
+                            dots::pack(
+                                simd,
+                                input.row(panel.row + i),
+                                input.dtype,
+                                shape.hidden,
+                                to,
+                                shape.dtype,
+                            );
+                        }
+                    }
+                },
+            );
+        });
+        self.for_each_strip(panels, shape.intermediate, &|panel, strip| {
+            simd.run(
+                #[inline(always)]
+                || self.gate_and_up(panel, strip),
+            );
+        });
+        self.for_each_strip(panels, shape.hidden, &|panel, strip| {
+            simd.run(
+                #[inline(always)]
+                || self.down(panel, strip),
+            );
+        });
+    }
+
+    /// Neighbouring strips go to one thread where there are enough, as its prefetches run on.
+    fn for_each_strip(
+        &self,
+        panels: &[Panel],
+        outputs: usize,
+        work: &(dyn Fn(&Panel, Range<usize>) + Sync),
+    ) {
+        let (strips, shape) = (outputs.div_ceil(STRIP), self.call.shape);
+        let bytes = shape.hidden * shape.intermediate / strips * shape.dtype.size();
+        self.cpu.pool.share(panels.len() * strips, bytes, &|items| {
+            for item in items {
+                let start = item % strips * STRIP;
+                work(&panels[item / strips], start..outputs.min(start + STRIP));
+            }
+        });
+    }
+
+    #[inline(always)]
+    unsafe fn weights(&self, panel: &Panel) -> [Matrix; 3] {
+        self.call.table.slice::<MlpEntry>(self.call.shape.experts)[panel.expert]
+            .matrices(&self.call.shape)
+    }
+
+    #[inline(always)]
+    unsafe fn gate_and_up(&self, panel: &Panel, strip: Range<usize>) {
+        let [gate, up, _] = self.weights(panel);
+        let [gates, ups]: &mut [Products; 2] = &mut [[MaybeUninit::uninit(); _]; _];
+        let gates = self.multiply(&gate, strip.clone(), &self.inputs, panel, gates);
+        let ups = self.multiply(&up, strip.clone(), &self.inputs, panel, ups);
+        for (i, (gates, ups)) in gates.iter_mut().zip(ups).enumerate() {
+            for (gate, up) in gates.iter_mut().zip(ups) {
+                *gate = *gate * sigmoid(*gate) * *up;
+            }
+            let (from, to) = (
+                Address::of(gates.as_ptr()),
+                self.inner.row(panel.place + i).offset(4 * strip.start),
+            );
+            dots::pack(self.cpu.simd, from, DType::F32, strip.len(), to, gate.dtype);
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn down(&self, panel: &Panel, strip: Range<usize>) {
+        let ([_, _, down], output) = (self.weights(panel), self.call.output);
+        let memory = &mut [MaybeUninit::uninit(); _];
+        for (i, products) in
+            self.multiply(&down, strip.clone(), &self.inner, panel, memory).iter().enumerate()
+        {
+            let to = output.row(panel.row + i).offset(strip.start * output.dtype.size());
+            rows::narrow(self.cpu.simd, &products[..strip.len()], to, output.dtype);
+        }
+    }
+
+    /// Each of the panel's packed rows times each of a strip of weight rows.
+    #[inline(always)]
+    unsafe fn multiply<'p>(
+        &self,
+        weights: &Matrix,
+        strip: Range<usize>,
+        packed: &Matrix,
+        panel: &Panel,
+        memory: &'p mut Products,
+    ) -> &'p mut [[f32; STRIP]] {
+        let (products, (width, height)) = (filled(memory, panel.rows, [0.0; STRIP]), S::TILE);
+        for column in (0..strip.len()).step_by(width) {
+            for (tile, products) in products.chunks_mut(height).enumerate() {
+                let inputs = Matrix {
+                    address: packed.row(panel.place + tile * height),
+                    rows: products.len(),
+                    ..*packed
+                };
+                let mut sums = Sums::ZERO;
+                dots::accumulate(
+                    self.cpu.simd,
+                    weights,
+                    strip.start + column,
+                    0..weights.cols,
+                    &inputs,
+                    &mut sums,
+                );
+                for (input, products) in products.iter_mut().enumerate() {
+                    for weight in 0..width {
+                        products[column + weight] = sums.product(input, weight);
+                    }
+                }
+            }
+        }
+        products
+    }
+}

@@ -1,0 +1,146 @@
+//! The little that differs between instruction sets. The rest is plain code that the compiler
+//! vectorises within [`Simd::run`].
+
+#[cfg(target_arch = "aarch64")]
+mod arm;
+mod portable;
+#[cfg(target_arch = "x86_64")]
+mod x86;
+
+use std::fmt;
+
+use moeity_core::Backend;
+
+use crate::Parts;
+
+/// The most lanes that a vector has.
+pub const MAX_LANES: usize = 16;
+/// Bytes in a cache line.
+pub const LINE: usize = 64;
+
+/// What the CPU backend computes with.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum InstructionSet {
+    /// Any machine. Without a fused multiply-add in hardware it is slow.
+    Scalar,
+    /// AVX2, with FMA and F16C.
+    Avx2,
+    /// AVX-512 F, BW, DQ and VL.
+    Avx512,
+    /// 64-bit Arm.
+    Neon,
+}
+
+impl InstructionSet {
+    /// Those that this machine has, the narrowest first.
+    pub fn available() -> impl Iterator<Item = Self> {
+        [Self::Scalar, Self::Neon, Self::Avx2, Self::Avx512].into_iter().filter(|set| match set {
+            Self::Scalar => true,
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2 => x86::Avx2::detect().is_some(),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512 => x86::Avx512::detect().is_some(),
+            #[cfg(target_arch = "aarch64")]
+            Self::Neon => arm::Neon::detect().is_some(),
+            _ => false,
+        })
+    }
+
+    pub(crate) fn widest() -> Self {
+        Self::available().last().unwrap_or(Self::Scalar)
+    }
+}
+
+impl fmt::Display for InstructionSet {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Scalar => "scalar",
+            Self::Avx2 => "avx2",
+            Self::Avx512 => "avx512",
+            Self::Neon => "neon",
+        })
+    }
+}
+
+pub fn with_token(set: InstructionSet, parts: Parts) -> Option<Backend> {
+    match set {
+        InstructionSet::Scalar => Some(parts.backend(portable::Scalar)),
+        #[cfg(target_arch = "x86_64")]
+        InstructionSet::Avx2 => Some(parts.backend(x86::Avx2::detect()?)),
+        #[cfg(target_arch = "x86_64")]
+        InstructionSet::Avx512 => Some(parts.backend(x86::Avx512::detect()?)),
+        #[cfg(target_arch = "aarch64")]
+        InstructionSet::Neon => Some(parts.backend(arm::Neon::detect()?)),
+        _ => None,
+    }
+}
+
+/// Proof that the machine has an instruction set.
+///
+/// An unsafe method takes a pointer to as many elements as it names, [`Self::LANES`] if it names
+/// none, with no alignment beyond the element's.
+pub trait Simd: Copy + Send + Sync + 'static {
+    /// Floats in a vector: a divisor of [`MAX_LANES`].
+    const LANES: usize;
+    /// The weight rows and input rows whose products fit in the registers.
+    const TILE: (usize, usize);
+    type Vector: Copy;
+
+    /// Runs `work` compiled for this set. Only what is inlined into it is.
+    fn run<R>(self, work: impl FnOnce() -> R) -> R;
+
+    fn splat(self, x: f32) -> Self::Vector;
+    /// `a · b + c`, rounded once.
+    fn fused(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
+    /// A bit for each key that is above `bar`.
+    fn above(self, keys: &[i32; MAX_LANES], bar: i32) -> u16;
+
+    unsafe fn load_bf16(self, from: *const u16) -> Self::Vector;
+    unsafe fn load_f16(self, from: *const u16) -> Self::Vector;
+    /// The first of each of `LANES` pairs of bf16, or the second.
+    unsafe fn load_of_pairs(self, from: *const u16, second: bool) -> Self::Vector;
+    unsafe fn store_f16(self, to: *mut u16, x: Self::Vector);
+
+    #[inline(always)]
+    unsafe fn load_f32(self, from: *const f32) -> Self::Vector {
+        // SAFETY: the caller's promise; a vector is just its floats.
+        unsafe { from.cast::<Self::Vector>().read_unaligned() }
+    }
+
+    #[inline(always)]
+    unsafe fn store_f32(self, to: *mut f32, x: Self::Vector) {
+        // SAFETY: as in `load_f32`.
+        unsafe { to.cast::<Self::Vector>().write_unaligned(x) }
+    }
+
+    #[inline(always)]
+    unsafe fn store_bf16(self, to: *mut u16, x: Self::Vector) {
+        let mut values = [0.0; MAX_LANES];
+        // SAFETY: `values` holds any vector, and the caller vouches for `to`.
+        unsafe {
+            self.store_f32(values.as_mut_ptr(), x);
+            for (lane, &value) in values[..Self::LANES].iter().enumerate() {
+                let bits = value.to_bits();
+                let rounded = bits.wrapping_add(0x7fff + (bits >> 16 & 1));
+                to.add(lane)
+                    .write((if value.is_nan() { 0x7fc0_0000 } else { rounded } >> 16) as u16);
+            }
+        }
+    }
+
+    /// Copies a [`LINE`] to an address aligned to it, past the caches if the machine can. Nothing
+    /// may touch that line, nor may the thread publish it, before [`Self::end_streaming`].
+    #[inline(always)]
+    unsafe fn stream_line(self, from: *const u8, to: *mut u8) {
+        // SAFETY: the caller's promise.
+        unsafe { from.copy_to_nonoverlapping(to, LINE) }
+    }
+
+    #[inline(always)]
+    fn end_streaming(self) {}
+
+    /// Hints that a line, at any address, will be read soon.
+    #[inline(always)]
+    fn prefetch(self, _line: *const u8) {}
+}

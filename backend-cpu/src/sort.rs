@@ -1,0 +1,135 @@
+//! A counting sort, on the caller's thread: it takes a few nanoseconds for each assignment.
+
+use std::mem::MaybeUninit;
+use std::ops::Range;
+
+use moeity_core::limits::{MAX_EXPERTS, MAX_SHARED_EXPERTS};
+use moeity_core::ops::{Address, RawStream, SortCall, Sorting};
+use moeity_core::{Arrangement, Faults, Result, host};
+
+use crate::ids::Targets;
+use crate::simd::Simd;
+use crate::{Tuned, filled};
+
+const MAX_BUCKETS: usize = MAX_EXPERTS + MAX_SHARED_EXPERTS;
+
+/// An output that the caller may not have asked for.
+struct Output<'a>(&'a mut [i32]);
+
+impl Output<'_> {
+    #[inline(always)]
+    fn set(&mut self, index: usize, value: i32) {
+        if let Some(word) = self.0.get_mut(index) {
+            *word = value;
+        }
+    }
+
+    #[inline(always)]
+    fn fill(&mut self, range: Range<usize>, value: i32) {
+        if let Some(words) = self.0.get_mut(range).filter(|words| !words.is_empty()) {
+            words.fill(value);
+        }
+    }
+}
+
+impl<S: Simd> Sorting for Tuned<S> {
+    unsafe fn sort(&self, _: RawStream, call: &SortCall) -> Result<()> {
+        let &SortCall { assignments, layout, buckets, rows, .. } = call;
+        let (tokens, slots, count) =
+            (assignments.ids.rows, assignments.ids.cols, assignments.ids.elements());
+        // SAFETY: the caller vouches for each output, and each is taken once.
+        let output = |at: Option<Address>, len| {
+            Output(at.map_or(&mut [], |at| unsafe { at.slice_mut(len) }))
+        };
+        // SAFETY: the caller vouches for the inputs.
+        let (targets, weights) = unsafe {
+            (
+                Targets::of(&call.assignments),
+                call.weights.map_or(&[][..], |at| at.slice::<i32>(count)),
+            )
+        };
+        let mut faults = Faults::NONE;
+        let bucket_of = |index, faults: &mut Faults| {
+            let expert = targets.global(index, faults).filter(|&id| id < assignments.experts)?;
+            let local = targets.local(expert, faults);
+            if layout.keeps_remote { Some(expert) } else { local }
+        };
+
+        // A bucket's next row, and the end of its live rows.
+        let mut memory = [MaybeUninit::uninit(); MAX_BUCKETS];
+        let cursors = filled(&mut memory, buckets, (0_u32, 0_u32));
+        for index in 0..count {
+            if let Some(bucket) = bucket_of(index, &mut faults) {
+                cursors[bucket].1 += 1;
+            }
+        }
+
+        let (mut indices, mut row_weights) =
+            (output(call.indices, rows), output(call.row_weights, rows));
+        let (mut counts, mut offsets) =
+            (output(call.counts, buckets), output(call.offsets, buckets + 1));
+        let mut row_experts = output(call.row_experts, rows);
+        let mut block_experts = output(call.block_experts, layout.blocks_in(rows));
+        let mut pad = |range: Range<usize>, row_experts: &mut Output<'_>| {
+            indices.fill(range.clone(), call.padding());
+            row_weights.fill(range.clone(), 0);
+            row_experts.fill(range, -1);
+        };
+        let (mut start, mut blocks) = (0, 0);
+        for (bucket, cursor) in cursors.iter_mut().enumerate() {
+            let wanted = cursor.1 as usize;
+            let (room, new_blocks) = match layout.arrangement {
+                Arrangement::Masked(max_rows) => (max_rows, 0),
+                Arrangement::Blocks(block) if block == 1 || wanted == 0 => (wanted, wanted),
+                Arrangement::Blocks(block) => {
+                    (wanted.div_ceil(block) * block, wanted.div_ceil(block))
+                }
+            };
+            let end = start + wanted.min(room);
+            *cursor = (start as u32, end as u32);
+            counts.set(bucket, (end - start) as i32);
+            offsets.set(bucket, start as i32);
+            if room > 0 {
+                let local = if layout.keeps_remote {
+                    targets.local(bucket, &mut faults)
+                } else {
+                    Some(bucket)
+                };
+                let expert = local.map_or(-1, |local| local as i32);
+                row_experts.fill(start..end, expert);
+                block_experts.fill(blocks..blocks + new_blocks, expert);
+                pad(end..start + room, &mut row_experts);
+            }
+            (start, blocks) = (start + room, blocks + new_blocks);
+        }
+        pad(start..rows, &mut row_experts);
+        block_experts.fill(blocks..layout.blocks_in(rows), -1);
+        offsets.set(buckets, start as i32);
+        let mut total =
+            output(call.total.map(|total| total.address), call.total.map_or(0, |total| total.cols));
+        total.set(0, start as i32);
+        total.set(1, tokens as i32);
+
+        let mut positions = output(call.positions, count);
+        for token in 0..tokens {
+            for slot in 0..slots {
+                let index = token * slots + slot;
+                let mut position = -1;
+                match bucket_of(index, &mut faults).map(|bucket| &mut cursors[bucket]) {
+                    None => {}
+                    Some((next, end)) if next == end => faults |= Faults::OVERFLOW,
+                    Some((next, _)) => {
+                        position = *next as i32;
+                        indices.set(*next as usize, call.index(token, slot));
+                        row_weights.set(*next as usize, weights.get(index).copied().unwrap_or(0));
+                        *next += 1;
+                    }
+                }
+                positions.set(index, position);
+            }
+        }
+        // SAFETY: the caller vouches for the status word.
+        unsafe { host::report(call.status, faults) };
+        Ok(())
+    }
+}

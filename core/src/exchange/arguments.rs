@@ -1,0 +1,139 @@
+//! What a caller brings to a step, and its checks.
+
+use super::geometry::Geometry;
+use super::memory::Memory;
+use crate::limits::at_most;
+use crate::ops::{Address, Assignments, CombineCall, Matrix};
+use crate::stage::assignments;
+use crate::{Combine, DType, Error, Result, Shared, Status, Stream, View, ViewMut};
+
+/// The arguments of [`Exchange::dispatch`](crate::Exchange::dispatch).
+#[derive(Clone, Copy, Debug)]
+pub struct Dispatch<'a> {
+    pub(super) rows: View<'a>,
+    pub(super) scales: Option<View<'a>>,
+    ids: View<'a>,
+    weights: View<'a>,
+    status: Option<&'a Status>,
+    pub(super) may_wait: bool,
+}
+
+/// A dispatch that a backend may trust.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Outgoing {
+    pub assignments: Assignments,
+    pub weights: Address,
+    pub rows: Matrix,
+    pub scales: Option<Matrix>,
+    pub status: Option<Address>,
+}
+
+impl<'a> Dispatch<'a> {
+    /// Sends `rows`, one for each token, to the experts that `ids` name. `ids` (i32, u32 or i64,
+    /// from any router) and `weights` (f32) are contiguous `[tokens, slots]`.
+    pub fn new(rows: View<'a>, ids: View<'a>, weights: View<'a>) -> Self {
+        Self { rows, scales: None, ids, weights, status: None, may_wait: true }
+    }
+
+    /// The scales of rows that are quantised already: `[tokens, columns]`, as the spec says.
+    pub fn scales(self, scales: View<'a>) -> Self {
+        Self { scales: Some(scales), ..self }
+    }
+
+    /// Notes ids out of range in `status`.
+    pub fn status(self, status: &'a Status) -> Self {
+        Self { status: Some(status), ..self }
+    }
+
+    /// Queues `max_rounds` rounds instead of asking the device how many are needed, as a captured
+    /// step does. Unused ones are empty.
+    pub fn without_host_wait(self) -> Self {
+        Self { may_wait: false, ..self }
+    }
+
+    pub(super) fn checked(&self, geometry: &Geometry, stream: &Stream) -> Result<Outgoing> {
+        let (spec, payload, tokens) = (&geometry.spec, geometry.spec.payload, self.rows.rows());
+        at_most("the number of tokens in a dispatch (max_tokens)", tokens, spec.max_tokens)?;
+        let quantizes = payload.quantized_as.is_some();
+        let dtypes = if quantizes { DType::FLOATS } else { &[payload.dtype] };
+        let scales = match (self.scales, payload.scales.filter(|_| !quantizes)) {
+            (None, None) => None,
+            (Some(view), Some((dtype, columns))) => {
+                Some(stream.matrix("scales", view, &[dtype], [tokens, columns])?)
+            }
+            _ => {
+                return Err(Error::invalid(
+                    "scales",
+                    "must be given if, and only if, the spec has them",
+                ));
+            }
+        };
+        let shape = [tokens, geometry.slots];
+        Ok(Outgoing {
+            rows: stream.matrix("rows", self.rows, dtypes, [tokens, payload.columns])?,
+            assignments: assignments(&spec.spec, stream, self.ids, tokens, None)?,
+            weights: stream.dense("weights", self.weights, &[DType::F32], shape)?.address,
+            scales,
+            status: Status::address(self.status, stream)?,
+        })
+    }
+}
+
+/// The arguments of [`Step::combine`](crate::Step::combine). A plain output converts to it.
+#[derive(Debug)]
+pub struct CombineInto<'a> {
+    output: ViewMut<'a>,
+    shared: Option<Shared<'a>>,
+    identity: Option<View<'a>>,
+}
+
+impl<'a> From<ViewMut<'a>> for CombineInto<'a> {
+    fn from(output: ViewMut<'a>) -> Self {
+        Self::new(output)
+    }
+}
+
+impl<'a> CombineInto<'a> {
+    /// Writes `output`, `[tokens, hidden]` of f32, f16 or bf16.
+    pub fn new(output: ViewMut<'a>) -> Self {
+        Self { output, shared: None, identity: None }
+    }
+
+    /// Adds a shared expert's output in the same pass.
+    pub fn shared(self, shared: Shared<'a>) -> Self {
+        Self { shared: Some(shared), ..self }
+    }
+
+    /// What identity experts return, if that is not the rows that were dispatched.
+    pub fn identity_input(self, input: View<'a>) -> Self {
+        Self { identity: Some(input), ..self }
+    }
+
+    pub(super) fn call(
+        self,
+        dispatch: &Dispatch<'_>,
+        geometry: &Geometry,
+        memory: &Memory,
+        stream: &Stream,
+    ) -> Result<CombineCall> {
+        let (spec, wiring) = (&geometry.spec.spec, &memory.wiring);
+        let ours = |matrix| View::at(matrix, stream.place());
+        let returned =
+            Matrix::dense(wiring.returned, DType::I32, dispatch.rows.rows(), wiring.slots);
+        let Dispatch { ids, weights, .. } = *dispatch;
+        let mut combine =
+            Combine::permuted(ours(wiring.returns), ours(returned), ids, weights, self.output);
+        if spec.identity_experts > 0 {
+            combine = combine.identity_input(self.identity.unwrap_or(dispatch.rows));
+        }
+        if let Some(shared) = self.shared {
+            combine = combine.shared(shared);
+        }
+        let weights_applied = wiring.reduces || wiring.weights_applied;
+        Ok(CombineCall {
+            poison: Some(wiring.poison),
+            weights_applied,
+            ..combine.call(spec, stream)?
+        })
+    }
+}

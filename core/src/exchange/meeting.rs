@@ -1,0 +1,76 @@
+//! Ranks that share a card meet on the host between signalling and waiting.
+//!
+//! Their streams may share a hardware queue, where a waiting kernel would block the signal that it
+//! waits for. So no wait is queued until every such rank has queued its signal.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use super::arena::Arena;
+use crate::Phase;
+use crate::host::flags::Backoff;
+
+/// The ticket of a rank that nobody should wait for.
+const GONE: u64 = u64::MAX;
+/// Bits of a ticket that count handshakes within a step.
+const STEP_SHIFT: u32 = 24;
+const LAST_IN_STEP: u64 = (1 << STEP_SHIFT) - 1;
+
+#[derive(Debug)]
+pub(super) struct Meeting {
+    own: Arc<Arena>,
+    /// The other ranks on our device. Empty once we have left.
+    neighbours: Vec<Arc<Arena>>,
+    step: u64,
+}
+
+impl Meeting {
+    pub fn new(own: Arc<Arena>, in_process: &[Arc<Arena>]) -> Self {
+        let ours = own.backend.info();
+        let is_neighbour = |other: &&Arc<Arena>| {
+            !ours.is_host
+                && !Arc::ptr_eq(other, &own)
+                && other.backend.info().ordinal == ours.ordinal
+        };
+        let neighbours = in_process.iter().filter(is_neighbour).cloned().collect();
+        Self { own, neighbours, step: 0 }
+    }
+
+    pub fn is_needed(&self) -> bool {
+        !self.neighbours.is_empty()
+    }
+
+    fn ticket(&self, round: usize, phase: Phase) -> u64 {
+        self.step << STEP_SHIFT | (2 * round as u64 + phase as u64 + 1).min(LAST_IN_STEP)
+    }
+
+    /// Says that our signal is queued.
+    pub fn announce(&self, round: usize, phase: Phase) {
+        self.own.ticket.fetch_max(self.ticket(round, phase), Ordering::Release);
+    }
+
+    /// Says that we queue nothing more in this step. A neighbour may still run unused rounds.
+    pub fn end_step(&mut self) {
+        self.own.ticket.fetch_max(self.step << STEP_SHIFT | LAST_IN_STEP, Ordering::Release);
+        self.step += 1;
+    }
+
+    /// Waits for the neighbours' signals, and says whether they came in time.
+    pub fn wait(&mut self, round: usize, phase: Phase, patience: Duration) -> bool {
+        let (ticket, mut backoff) = (self.ticket(round, phase), Backoff::start());
+        while self.neighbours.iter().any(|other| other.ticket.load(Ordering::Acquire) < ticket) {
+            if backoff.waited() > patience {
+                return false;
+            }
+            backoff.pause();
+        }
+        true
+    }
+
+    /// Stops meeting for good: the host cannot count the replays of a graph.
+    pub fn leave(&mut self) {
+        self.own.ticket.store(GONE, Ordering::Release);
+        self.neighbours.clear();
+    }
+}

@@ -1,0 +1,155 @@
+//! Dispatch and combine between ranks. `docs/exchange.md` is the manual.
+
+mod address;
+mod arena;
+mod arguments;
+mod endpoint;
+mod geometry;
+mod meeting;
+mod memory;
+mod protocol;
+mod report;
+mod round;
+mod spec;
+mod step;
+mod tunnel;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use address::ADDRESS_BYTES;
+pub use arguments::{CombineInto, Dispatch};
+pub use endpoint::Endpoint;
+pub use round::{Round, TokenBatch};
+pub use spec::{ExchangeSize, ExchangeSpec, Transport};
+pub use step::{Plan, Step};
+pub use tunnel::Communicator;
+
+use crate::ops::report as word;
+use crate::stream::Event;
+use crate::{Buffer, Error, Phase, Result, Stream};
+
+/// One rank's end of an all-to-all. An [`Endpoint`] or [`Exchange::over`] makes it.
+///
+/// One exchange serves every layer, one step at a time; each micro-batch in flight has its own.
+/// All ranks make the same steps, with or without tokens.
+#[derive(Debug)]
+pub struct Exchange {
+    geometry: geometry::Geometry,
+    memory: memory::Memory,
+    report: report::Report,
+    /// Recorded once the device knows a step's rounds.
+    planned: Event,
+    meeting: meeting::Meeting,
+    tunnel: Option<tunnel::Tunnel>,
+    /// What ended the exchange, if the host saw it first.
+    lost: Option<Error>,
+    /// Whether peers expect more of the current step. A step can be forgotten instead of dropped.
+    is_mid_step: bool,
+    holdings: Holdings,
+    workspace: Buffer,
+    _rows: Buffer,
+}
+
+/// The arenas that our kernels write. Imports go first, since their owners may be waiting for that.
+#[derive(Debug, Default)]
+struct Holdings {
+    imported: Vec<arena::Imported>,
+    arenas: Vec<Arc<arena::Arena>>,
+}
+
+impl Exchange {
+    /// Sends this rank's tokens towards their experts. It is the send half: work queued before
+    /// [`Step::next_round`] overlaps the transfer.
+    ///
+    /// An error in the arguments comes before any peer hears of the step, so it can be tried again.
+    pub fn dispatch<'a>(
+        &'a mut self,
+        stream: &'a Stream,
+        dispatch: Dispatch<'a>,
+    ) -> Result<Step<'a>> {
+        Step::begin(self, stream, dispatch, false)
+    }
+
+    /// This rank.
+    pub fn rank(&self) -> usize {
+        self.memory.wiring.rank
+    }
+
+    /// What was set up.
+    pub fn spec(&self) -> &ExchangeSpec {
+        &self.geometry.spec
+    }
+
+    /// Reports what the device has seen so far, without waiting for it: a lost peer from then on,
+    /// and a step that needed too many rounds once. Both leave NaN in that step's output.
+    pub fn check(&mut self) -> Result<()> {
+        self.failure()?;
+        self.report.take_overflow(&self.geometry)
+    }
+
+    /// Waits for `stream`, and then [`Self::check`]s. Unlike [`Stream::synchronize`], it keeps the
+    /// deadline over NCCL and RCCL too.
+    pub fn synchronize(&mut self, stream: &Stream) -> Result<()> {
+        if let (Some(tunnel), None) = (&self.tunnel, &self.lost) {
+            self.lost = tunnel.wait(stream, Phase::Returns).err();
+            self.failure()?;
+        }
+        stream.synchronize()?;
+        self.check()
+    }
+
+    /// Ends the exchange between steps. With peer memory, the other ranks then fail at once instead
+    /// of at their deadlines.
+    pub fn abandon(&mut self, stream: &Stream) -> Result<()> {
+        self.admit(stream)?;
+        self.give_up(
+            stream,
+            Error::PeerLost { peer: self.rank(), phase: Phase::Counts },
+            Phase::Counts,
+        );
+        Ok(())
+    }
+
+    /// The rounds of the latest step that the device has planned.
+    pub fn rounds(&self) -> usize {
+        self.report.word(word::ROUNDS) as usize
+    }
+
+    /// The most rows that any rank has been sent in one step: the capacity that would have needed
+    /// one round every time. With a masked layout it is the most for any expert.
+    pub fn high_water(&self) -> usize {
+        self.report.word(word::HIGH_WATER) as usize
+    }
+
+    /// How long this rank has waited for `peer` so far, over peer memory.
+    pub fn waited_for(&self, peer: usize) -> Duration {
+        let rate = self.workspace.stream().backend().ops.ticks_per_second();
+        Duration::from_secs_f64(
+            self.report.word(peer.saturating_add(word::WAITS)) as f64 / rate as f64,
+        )
+    }
+
+    fn failure(&self) -> Result<()> {
+        self.lost.clone().map_or_else(|| self.report.failure(), Err)
+    }
+
+    fn admit(&self, stream: &Stream) -> Result<()> {
+        stream.serves(self.workspace.stream().backend())?;
+        stream.admit("exchange", self.workspace.stream().place())
+    }
+}
+
+impl Drop for Exchange {
+    fn drop(&mut self) {
+        self.meeting.leave();
+        let stream = self.workspace.stream();
+        if let (Some(tunnel), None) = (&self.tunnel, &self.lost) {
+            let _ = tunnel.wait(stream, Phase::Returns);
+        }
+        // If the wait fails, a kernel may still write the arenas, and a leak is the lesser harm.
+        if stream.synchronize().is_err() {
+            std::mem::forget(std::mem::take(&mut self.holdings));
+        }
+    }
+}

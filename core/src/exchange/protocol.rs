@@ -1,0 +1,188 @@
+//! One rank's moves, on peer memory or through a tunnel. [`super::step`] puts them in order.
+//!
+//! # Safety
+//!
+//! Every method takes a stream that admits the exchange, and arguments checked against it. An
+//! [`Outgoing`] has the ids that were counted last. The moves follow the order of the protocol.
+
+use super::Exchange;
+use super::arguments::Outgoing;
+use super::tunnel::Tunnel;
+use crate::fp8::Format;
+use crate::ops::{
+    Assignments, Handshake, Matrix, PermuteCall, RanksCall, Scales, SendCall, SortCall,
+};
+use crate::{DType, Error, Layout, Phase, Result, Stream};
+
+const QUIET: Handshake = Handshake {
+    phase: Phase::Counts,
+    round: 0,
+    signals: false,
+    waits: false,
+    plans: None,
+    abandons: false,
+};
+
+#[expect(unsafe_op_in_unsafe_fn, reason = "the module states the one contract")]
+impl Exchange {
+    /// Returns what is to be sent: the tokens as they are, or their quantised copy.
+    pub(super) unsafe fn quantize(&self, stream: &Stream, outgoing: Outgoing) -> Result<Outgoing> {
+        let (payload, tokens) = (self.geometry.spec.payload, outgoing.rows.rows);
+        let (Some(staging), Some(layout), Some(format), 1..) =
+            (self.memory.staging, payload.quantized_as, Format::of(payload.dtype), tokens)
+        else {
+            return Ok(outgoing);
+        };
+        let [rows, scales] =
+            [staging.rows, staging.scales].map(|all| Matrix { rows: tokens, ..all });
+        let call = PermuteCall {
+            input: outgoing.rows,
+            positions: Matrix::dense(staging.positions, DType::I32, tokens, 1),
+            weights: self.geometry.weighs_before_quantizing().then_some(outgoing.weights),
+            output: rows,
+            scales: Scales::Quantize { format, output: scales, layout },
+            status: None,
+        };
+        self.ops().permute(stream.raw, &call)?;
+        Ok(Outgoing { rows, scales: Some(scales), ..outgoing })
+    }
+
+    /// Counts and numbers our rows by bucket.
+    pub(super) unsafe fn count(&self, stream: &Stream, outgoing: &Outgoing) -> Result<()> {
+        let (wiring, &Outgoing { mut assignments, status, .. }) = (&self.memory.wiring, outgoing);
+        if wiring.by_token {
+            // Nothing else needs `returned` until the first send.
+            let ids = Matrix { address: wiring.returned, dtype: DType::I32, ..assignments.ids };
+            if ids.rows > 0 {
+                let call =
+                    RanksCall { assignments, experts: wiring.experts, ranks: ids.address, status };
+                self.ops().find_ranks(stream.raw, &call)?;
+            }
+            let (experts, local_experts) = (wiring.ranks, wiring.ranks);
+            assignments =
+                Assignments { ids, experts, identity_experts: 0, map: None, local_experts };
+        }
+        let call = SortCall {
+            assignments,
+            weights: None,
+            layout: Layout::sorted(),
+            buckets: wiring.buckets,
+            rows: assignments.ids.elements(),
+            indices: None,
+            positions: Some(wiring.sent_positions),
+            offsets: Some(wiring.sent_offsets),
+            counts: Some(wiring.sent_counts),
+            row_experts: None,
+            block_experts: None,
+            row_weights: None,
+            total: None,
+            scratch: self.memory.sort_scratch,
+            status,
+        };
+        self.ops().sort(stream.raw, &call)
+    }
+
+    /// Tells every rank our counts, learns theirs, and plans the step and its first round.
+    pub(super) unsafe fn swap_counts(&mut self, stream: &Stream) -> Result<()> {
+        if let Some(tunnel) = &mut self.tunnel {
+            tunnel.carry_counts(stream)?;
+        }
+        self.handshake(stream, Handshake { signals: true, waits: true, plans: Some(0), ..QUIET })
+    }
+
+    /// Sends a round that has been planned. `waits` also takes delivery of everyone's.
+    pub(super) unsafe fn send(
+        &mut self,
+        stream: &Stream,
+        outgoing: &Outgoing,
+        round: usize,
+        waits: bool,
+    ) -> Result<()> {
+        let &Outgoing { assignments, weights, rows, scales, .. } = outgoing;
+        if let Some(tunnel) = &self.tunnel {
+            tunnel.clear_outbox(stream)?;
+        }
+        if rows.rows > 0 {
+            let call = SendCall { round, assignments, weights, rows, scales };
+            self.ops().send(stream.raw, &self.memory.wiring, &call)?;
+        }
+        match &mut self.tunnel {
+            Some(tunnel) => tunnel.carry_records(stream, round),
+            None => self.handshake(
+                stream,
+                Handshake { phase: Phase::Rows, round, signals: true, waits, ..QUIET },
+            ),
+        }
+    }
+
+    /// Takes delivery of a phase, and then plans a round if asked.
+    pub(super) unsafe fn wait(
+        &mut self,
+        stream: &Stream,
+        phase: Phase,
+        round: usize,
+        plans: Option<usize>,
+    ) -> Result<()> {
+        if self.tunnel.is_some() && plans.is_none() {
+            return Ok(());
+        }
+        self.handshake(stream, Handshake { phase, round, waits: true, plans, ..QUIET })
+    }
+
+    pub(super) unsafe fn receive(&self, stream: &Stream) -> Result<()> {
+        self.ops().receive(stream.raw, &self.memory.wiring, self.arrived())
+    }
+
+    pub(super) unsafe fn send_back(&mut self, stream: &Stream, round: usize) -> Result<()> {
+        self.ops().send_back(stream.raw, &self.memory.wiring, self.arrived())?;
+        match &mut self.tunnel {
+            Some(tunnel) => tunnel.carry_returns(stream),
+            None => self.handshake(
+                stream,
+                Handshake { phase: Phase::Returns, round, signals: true, ..QUIET },
+            ),
+        }
+    }
+
+    /// Ends the exchange for `cause`, and tells the peers if it can. `stream` admits the exchange.
+    pub(super) fn give_up(&mut self, stream: &Stream, cause: Error, phase: Phase) {
+        self.lost = Some(self.failure().err().unwrap_or(cause));
+        let call = Handshake { phase, abandons: true, ..QUIET };
+        // SAFETY: abandoning touches only our state and our flags, and fits anywhere in the order.
+        let _ = unsafe { self.ops().handshake(stream.raw, &self.memory.wiring, &call) };
+        self.meeting.leave();
+        self.is_mid_step = false;
+    }
+
+    pub(super) fn ops(&self) -> &dyn crate::ops::Operations {
+        &*self.workspace.stream().backend().ops
+    }
+
+    fn arrived(&self) -> Option<usize> {
+        self.tunnel.as_ref().map(Tunnel::arrived)
+    }
+
+    unsafe fn handshake(&mut self, stream: &Stream, call: Handshake) -> Result<()> {
+        let mut wiring = self.memory.wiring;
+        if !self.meeting.is_needed() {
+            return self.ops().handshake(stream.raw, &wiring, &call);
+        }
+        if call.signals {
+            self.ops().handshake(
+                stream.raw,
+                &wiring,
+                &Handshake { waits: false, plans: None, ..call },
+            )?;
+            self.meeting.announce(call.round, call.phase);
+        }
+        if call.waits {
+            // The device gets the last quarter of the deadline, to see for itself who is missing.
+            if !self.meeting.wait(call.round, call.phase, wiring.deadline / 4 * 3) {
+                wiring.deadline /= 4;
+                self.meeting.leave();
+            }
+            self.ops().handshake(stream.raw, &wiring, &Handshake { signals: false, ..call })?;
+        }
+        Ok(())
+    }
+}

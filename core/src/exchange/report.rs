@@ -1,0 +1,56 @@
+//! What the device tells the host without being asked.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use super::geometry::Geometry;
+use crate::ops::{Address, FAILED, MemoryKind, report};
+use crate::{Buffer, Error, Phase, Result, Stream};
+
+#[derive(Debug)]
+pub(super) struct Report {
+    words: Buffer,
+    /// The steps with too many rounds that the caller knows of.
+    overflows_seen: u32,
+}
+
+impl Report {
+    pub fn new(stream: &Stream, bytes: usize) -> Result<Self> {
+        let mut words = Buffer::of_kind(stream, bytes, MemoryKind::Mapped)?;
+        words.fill(0)?;
+        Ok(Self { words, overflows_seen: 0 })
+    }
+
+    pub fn address(&self) -> Address {
+        self.words.address
+    }
+
+    /// A word of [`report`], or 0 past the last.
+    pub fn word(&self, index: usize) -> u64 {
+        // SAFETY: the host reaches mapped memory, and all that write these words do so atomically.
+        let words = unsafe { self.address().slice::<AtomicU64>(self.words.bytes() / 8) };
+        words.get(index).map_or(0, |word| word.load(Ordering::Acquire))
+    }
+
+    pub fn failure(&self) -> Result<()> {
+        let flag = self.word(report::FAILURE);
+        let phase = match flag % 4 {
+            _ if flag == 0 => return Ok(()),
+            0 => Phase::Counts,
+            1 => Phase::Rows,
+            _ => Phase::Returns,
+        };
+        Err(Error::PeerLost { peer: ((flag & !FAILED) / 4) as usize, phase })
+    }
+
+    /// Reports the latest step that needed too many rounds, once.
+    pub fn take_overflow(&mut self, geometry: &Geometry) -> Result<()> {
+        let word = self.word(report::OVERFLOW);
+        let (count, peak) = ((word >> 32) as u32, word as u32 as usize);
+        if std::mem::replace(&mut self.overflows_seen, count) == count {
+            return Ok(());
+        }
+        let allowed = geometry.max_rounds;
+        let (needed, capacity) = (peak.div_ceil(geometry.round_rows), peak.div_ceil(allowed));
+        Err(Error::TooManyRounds { needed, allowed, capacity })
+    }
+}

@@ -1,0 +1,319 @@
+//! The all-to-all, as four operations. `docs/exchange.md` explains the protocol.
+//!
+//! A *bucket* is what rows are counted by: an expert, or a rank if rows arrive by token. A *record*
+//! is one token on its way to one rank in one round: a header, the row, and its scales.
+
+use std::ops::Range;
+use std::time::Duration;
+
+use super::{Address, Assignments, Matrix, RawStream};
+use crate::{Layout, Phase, Result};
+
+/// Dispatch and return between ranks.
+pub trait AllToAll {
+    /// Ticks a second of the waits in a report.
+    fn ticks_per_second(&self) -> u64;
+
+    /// Writes to `ranks`, i32 [T, S], each slot's rank if it is its token's first there, else −1.
+    unsafe fn find_ranks(&self, stream: RawStream, call: &RanksCall) -> Result<()>;
+
+    /// Signals, waits or both, and plans what the wait allows.
+    unsafe fn handshake(&self, stream: RawStream, wiring: &Wiring, call: &Handshake) -> Result<()>;
+
+    /// Writes the records of one round, for at least one token.
+    unsafe fn send(&self, stream: RawStream, wiring: &Wiring, call: &SendCall) -> Result<()>;
+
+    /// Copies the records that have arrived into the layout, and writes its index.
+    ///
+    /// `records` counts holes too. With direct delivery it is `None`, since only the device knows.
+    unsafe fn receive(
+        &self,
+        stream: RawStream,
+        wiring: &Wiring,
+        records: Option<usize>,
+    ) -> Result<()>;
+
+    /// Writes the outputs for those records to their sources.
+    unsafe fn send_back(
+        &self,
+        stream: RawStream,
+        wiring: &Wiring,
+        records: Option<usize>,
+    ) -> Result<()>;
+}
+
+/// Items shared among ranks in runs, as evenly as they go. The first ranks take one more.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Split {
+    /// What every rank has at least.
+    pub each: usize,
+    /// The ranks that have one more.
+    pub larger: usize,
+}
+
+impl Split {
+    /// `items` among at least one rank.
+    pub fn new(items: usize, ranks: usize) -> Self {
+        Self { each: items / ranks, larger: items % ranks }
+    }
+
+    /// A rank's items.
+    pub fn of(self, rank: usize) -> Range<usize> {
+        let first = |rank: usize| rank * self.each + rank.min(self.larger);
+        first(rank)..first(rank + 1)
+    }
+
+    /// The rank that has an item.
+    pub fn owner(self, item: usize) -> usize {
+        match item.checked_sub(self.larger * (self.each + 1)) {
+            None => item / (self.each + 1),
+            Some(rest) => self.larger + rest / self.each,
+        }
+    }
+}
+
+/// How a record finds its place.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Delivery {
+    /// Straight into the peer's inbox, at the number of its first row. Its other rows leave holes.
+    Direct = 0,
+    /// Into our outbox, in a run for each peer that starts where the local sort puts its rows.
+    Packed = 1,
+    /// Into our outbox, in a run of `max_tokens` for each peer.
+    Padded = 2,
+}
+
+/// The u32 words of a record's header. Then come S targets and S f32 weights.
+///
+/// A target is a row of the layout, or a local expert id if rows arrive by token; it is −1, with
+/// weight 0, for a slot that is not this record's.
+pub mod header {
+    /// The sending rank, or −1 for a hole.
+    pub const SOURCE: usize = 0;
+    /// The first of the source's return rows that are this record's.
+    pub const HOME: usize = 1;
+    /// The record's row, if rows arrive by token.
+    pub const ROW: usize = 2;
+    /// Where the targets start.
+    pub const TARGETS: usize = 3;
+}
+
+/// The u64 words of a rank's report, which its host reads while the device runs.
+pub mod report {
+    /// 0, or the flag of the failure.
+    pub const FAILURE: usize = 0;
+    /// The rounds of the latest step; 0 if it needed too many.
+    pub const ROUNDS: usize = 1;
+    /// The steps that needed too many rounds, times 2³², plus the last one's peak.
+    pub const OVERFLOW: usize = 2;
+    /// The highest peak so far: rows for one rank, or for one expert of a masked layout.
+    pub const HIGH_WATER: usize = 3;
+    /// Where the ticks spent waiting for each peer start.
+    pub const WAITS: usize = 4;
+}
+
+/// In a flag, marks `culprit · 4 + phase` instead of an epoch. It is above every epoch.
+pub const FAILED: u64 = 1 << 63;
+/// Bytes that a backend has for its own state, zero at first.
+pub const STATE_BYTES: usize = 64;
+/// Bytes that a backend has for each bucket's plan.
+pub const BUCKET_BYTES: usize = 20;
+
+/// Where this rank writes for one peer.
+#[derive(Clone, Copy, Debug, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+pub struct Peer {
+    /// Our u64 flag there.
+    pub flag: u64,
+    /// Its [`Wiring::all_counts`].
+    pub counts: u64,
+    /// Headers of records.
+    pub headers: u64,
+    /// Rows of records, with the stride of our own inbox.
+    pub rows: u64,
+    /// Scales of records, likewise.
+    pub scales: u64,
+    /// Its return row `first_return`. Rows have the stride of [`Wiring::returns`].
+    pub returns: u64,
+    /// The first return row that we can write.
+    pub first_return: u32,
+    /// How many we can write.
+    pub return_rows: u32,
+}
+
+/// What a rank has put in its outbox for one peer.
+#[derive(Clone, Copy, Debug, Default, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+pub struct Cursor {
+    /// Records of this round.
+    pub records: u32,
+    /// Return rows asked for in this step, which is what homes count in.
+    pub returns: u32,
+    /// The peer's first record in the outbox. Times `padded_returns`, its first return row.
+    pub start: u32,
+}
+
+/// What never changes about one rank's exchange. Addresses hold u32 unless they say otherwise.
+#[derive(Clone, Copy, Debug)]
+pub struct Wiring {
+    /// This rank.
+    pub rank: usize,
+    /// W.
+    pub ranks: usize,
+    /// S.
+    pub slots: usize,
+    /// The most tokens that a rank sends.
+    pub max_tokens: usize,
+    /// Who has which experts.
+    pub experts: Split,
+    /// Who has which buckets.
+    pub owners: Split,
+    /// B.
+    pub buckets: usize,
+    /// Whether a record is one row here, instead of one for each of its slots.
+    pub by_token: bool,
+    /// Whether a record has one return row, instead of one for each of its slots.
+    pub reduces: bool,
+    /// Whether rows are multiplied by their weights as they are received.
+    pub weighs_input: bool,
+    /// Whether outputs count with weight 1 when they are reduced.
+    pub weights_applied: bool,
+    /// Rows in a round: for a rank, or for an expert of a masked layout.
+    pub round_rows: usize,
+    /// The most rounds of a step.
+    pub max_rounds: usize,
+    /// How records travel. Only [`Delivery::Direct`] has flags.
+    pub delivery: Delivery,
+    /// With direct delivery, a token's return rows.
+    pub token_returns: usize,
+    /// Return rows for each record of a padded run; otherwise 1.
+    pub padded_returns: usize,
+    /// Records that a peer's inbox, or our outbox, holds.
+    pub send_records: usize,
+    /// The longest wait.
+    pub deadline: Duration,
+
+    /// A [`Peer`] for each rank. The table is ours, so it is trusted.
+    pub peers: Address,
+    /// u64 \[W\]: each peer's flag.
+    pub flags: Address,
+    /// [2, W, B], by the parity of the step: what each rank sends. Without flags, only half 0.
+    pub all_counts: Address,
+    /// [`STATE_BYTES`].
+    pub state: Address,
+    /// [`BUCKET_BYTES`] for each bucket.
+    pub plans: Address,
+    /// One word: not 0 while the step has failed.
+    pub poison: Address,
+    /// u64 \[W\]: the device's copy of the report's waits.
+    pub waits: Address,
+    /// The [`report`].
+    pub report: Address,
+    /// A [`Cursor`] for each rank.
+    pub cursors: Address,
+    /// \[B\], from the local sort.
+    pub sent_counts: Address,
+    /// [B + 1], from the local sort.
+    pub sent_offsets: Address,
+    /// [T, S], from the local sort.
+    pub sent_positions: Address,
+    /// [T, S]: the return row that the final sum takes for each slot, or −1.
+    pub returned: Address,
+    /// This rank's buckets' rows in this round.
+    pub sizes: Address,
+    /// Their first rows, and then the padded total.
+    pub starts: Address,
+
+    /// The inbox's headers: u32 [records, 3 + 2·S].
+    pub headers: Matrix,
+    /// The inbox's rows.
+    pub inbox: Matrix,
+    /// The inbox's scales, if there are any.
+    pub inbox_scales: Option<Matrix>,
+    /// Float: where our tokens' outputs come back.
+    pub returns: Matrix,
+    /// What the experts see.
+    pub received: Received,
+}
+
+/// One round's rows on their rank. M is the rows of the layout.
+#[derive(Clone, Copy, Debug)]
+pub struct Received {
+    /// How they are arranged. By token it is sorted, with one bucket.
+    pub layout: Layout,
+    /// [M, columns], of the inbox's type.
+    pub input: Matrix,
+    /// [M, n], or [n, at least M] if they are transposed.
+    pub scales: Option<Matrix>,
+    /// Whether the scales are transposed.
+    pub column_major: bool,
+    /// [M, H] of the returns' type. It may be `input` itself.
+    pub output: Matrix,
+    /// Each bucket's rows.
+    pub counts: Address,
+    /// Each bucket's first row, then the padded total.
+    pub offsets: Address,
+    /// Two words: the padded total, then M.
+    pub total: Address,
+    /// \[M\]: each row's own number, or [`Self::padding`]. Only by expert.
+    pub indices: Option<Address>,
+    /// By expert \[M\], and by token [M, S]: local expert ids, or −1.
+    pub experts: Address,
+    /// f32, of the same shape: weights, or 0.
+    pub weights: Address,
+    /// Each block's local expert, or −1. Only by expert, and never when masked.
+    pub block_experts: Option<Address>,
+}
+
+impl Received {
+    /// What `indices` holds in padding: as if each row were a token with one slot.
+    pub fn padding(&self) -> u32 {
+        self.input.rows as u32 | u32::from(self.layout.packed_indices) << 24
+    }
+}
+
+/// Finding each token's ranks.
+#[derive(Clone, Copy, Debug)]
+pub struct RanksCall {
+    /// At least one token's ids, with no map.
+    pub assignments: Assignments,
+    /// Who has which experts.
+    pub experts: Split,
+    /// Output.
+    pub ranks: Address,
+    /// Where faults go.
+    pub status: Option<Address>,
+}
+
+/// One half of a meeting of all ranks, or both. In a round past the step's last, or after a
+/// failure, nothing is signalled or awaited, and the round is planned as empty.
+#[derive(Clone, Copy, Debug)]
+pub struct Handshake {
+    /// What the ranks have delivered.
+    pub phase: Phase,
+    /// The round; 0 for the counts.
+    pub round: usize,
+    /// Advances the epoch and tells every peer, after posting the counts in that phase.
+    pub signals: bool,
+    /// Waits for every peer. After the counts it plans the step.
+    pub waits: bool,
+    /// Plans this round, after the wait.
+    pub plans: Option<usize>,
+    /// Fails the exchange, with this rank as the culprit.
+    pub abandons: bool,
+}
+
+/// Sending one round.
+#[derive(Clone, Copy, Debug)]
+pub struct SendCall {
+    /// The round that was planned last.
+    pub round: usize,
+    /// The ids that were counted, with no map.
+    pub assignments: Assignments,
+    /// f32 [T, S].
+    pub weights: Address,
+    /// [T, columns], of the inbox's type.
+    pub rows: Matrix,
+    /// [T, n], if the inbox has scales.
+    pub scales: Option<Matrix>,
+}

@@ -1,0 +1,166 @@
+// Writing tokens to their ranks. A row's place follows from the counts, so no peer's memory is read
+// and no atomic is remote. A token is read once, and crosses to a rank once in a round.
+
+namespace mo {
+
+MO_INLINE u32 rank_of(const Assignments& assignments, const Split& experts, u32 index, u32* status) {
+    const u32 expert = target_of(assignments, index, status).global;
+    return expert == NONE ? NONE : owner_of(experts, expert);
+}
+
+MO_INLINE void find_ranks(const RanksArgs& a) {
+    for (u32 index = thread_in_grid(); index < a.count; index += grid_threads()) {
+        u32 rank = rank_of(a.assignments, a.experts, index, a.status);
+        for (u32 earlier = index - index % a.assignments.slots; earlier < index; ++earlier) {
+            if (rank_of(a.assignments, a.experts, earlier, nullptr) == rank) rank = NONE;
+        }
+        a.ranks[index] = rank;
+    }
+}
+
+// One slot's way to its expert. Slots with the same rank and round share a record.
+struct Trip {
+    u8* row_to;  // null unless this slot leads a record that is sent now
+    u32 rank;    // NONE if the slot has no expert
+    u32 round, record, row, target;
+    u32 leader;  // the record's first slot
+    u32 home, return_row;
+};
+static_assert(sizeof(Trip) == TRIP_BYTES, "the launch plans size shared memory by this");
+
+// Runs `work(slot)` for each of a token's slots that has an expert, and then lets the wave see it.
+template <class Work>
+MO_INLINE void for_each_trip(const Wiring& w, const Trip* trips, Work work) {
+    for (u32 slot = wave_lane(); slot < w.slots; slot += LANES) {
+        if (trips[slot].rank != NONE) work(slot);
+    }
+    sync_wave();
+}
+
+MO_INLINE Trip trip_of(const SendArgs& a, u32 index) {
+    const Wiring& w = a.wiring;
+    const u32 expert = target_of(a.assignments, index, nullptr).global;
+    Trip trip = {nullptr, NONE, NONE, 0, 0, 0, NONE, 0, 0};
+    if (expert == NONE) return trip;
+    trip.rank = owner_of(w.experts, expert);
+    const BucketPlan plan = w.plans[w.by_token ? trip.rank : expert];
+    const u32 number = w.sent_positions[index] + plan.number_shift;
+    trip.round = (plan.start + number) / w.round_rows;
+    trip.record = number + plan.record_shift;
+    trip.row = number + plan.row_shift;
+    trip.target = w.by_token ? expert - first_of(w.experts, trip.rank) : trip.row;
+    return trip;
+}
+
+// Finds where a record goes, and which of our return rows will answer it. These follow one another
+// by rank and round.
+MO_INLINE void place_record(const SendArgs& a, u32 token, Trip* trips, u32 slot, bool writes_index) {
+    const Wiring& w = a.wiring;
+    Trip& trip = trips[slot];
+    u32 before = 0, returns = 0;
+    for (u32 other = 0; other < w.slots; ++other) {
+        const u32 leader = trips[other].leader;
+        if (leader == NONE || (w.reduces && leader != other)) continue;
+        const u32 rank = trips[leader].rank;
+        before += rank < trip.rank || (rank == trip.rank && trips[leader].round < trip.round);
+        returns += leader == slot;
+    }
+    trip.return_row = trip.home = token * w.token_returns + before;
+    if (!has_flags(w)) {
+        Cursor* cursor = w.cursors + trip.rank;
+        trip.record = cursor->start + atomic_add_global(&cursor->records, 1);
+        trip.home = atomic_add_global(&cursor->returns, returns);
+        trip.return_row = cursor->start * w.padded_returns + trip.home;
+    }
+    if (trip.record < w.send_records) trip.row_to = peer_row(w.peers[trip.rank].rows, w.inbox, trip.record);
+    if (!writes_index) return;
+
+    // Partial sums take the token's routed slots in turn, which adds them in rank order.
+    for (u32 other = 0, seen = 0; other < w.slots; ++other) {
+        const u32 leader = trips[other].leader;
+        if (w.reduces ? leader == NONE : leader != slot) continue;
+        if (!w.reduces || seen == before) w.returned[token * w.slots + other] = trip.return_row + (w.reduces ? 0 : seen);
+        seen += 1;
+    }
+}
+
+MO_INLINE void list_trips(const SendArgs& a, u32 token, Trip* trips, bool writes_index) {
+    const Wiring& w = a.wiring;
+    sync_wave();  // the last token's may still be in use
+    for (u32 slot = wave_lane(); slot < w.slots; slot += LANES) {
+        trips[slot] = trip_of(a, token * w.slots + slot);
+        if (writes_index && a.round == 0) w.returned[token * w.slots + slot] = NONE;
+    }
+    sync_wave();
+    for_each_trip(w, trips, [&](u32 slot) {
+        // By token only the first slot on a rank was counted, so the others' rounds mean nothing.
+        u32 leader = 0;
+        while (trips[leader].rank != trips[slot].rank || (!w.by_token && trips[leader].round != trips[slot].round)) {
+            leader += 1;
+        }
+        trips[slot].leader = leader;
+    });
+    for_each_trip(w, trips, [&](u32 slot) {
+        if (trips[slot].leader == slot && trips[slot].round == a.round) place_record(a, token, trips, slot, writes_index);
+    });
+}
+
+MO_INLINE u32 header_word(const SendArgs& a, u32 token, const Trip* trips, u32 leader, u32 word) {
+    const Wiring& w = a.wiring;
+    if (word == HEADER_SOURCE) return w.rank;
+    if (word == HEADER_HOME) return trips[leader].home;
+    if (word == HEADER_ROW) return trips[leader].row;
+    const u32 slot = (word - HEADER_TARGETS) % w.slots;
+    const bool is_member = trips[slot].leader == leader;
+    if (word < HEADER_TARGETS + w.slots) return is_member ? trips[slot].target : NONE;
+    return is_member ? a.weights[token * w.slots + slot] : 0;
+}
+
+MO_INLINE void write_headers(const SendArgs& a, u32 token, const Trip* trips) {
+    const Wiring& w = a.wiring;
+    for (u32 slot = 0; slot < w.slots; ++slot) {
+        const Trip& trip = trips[slot];
+        const bool is_hole = has_flags(w) && !w.by_token && trip.round == a.round && trip.record < w.send_records;
+        if (!trip.row_to && !is_hole) continue;
+        u8* header = peer_row(w.peers[trip.rank].headers, w.headers, trip.record);
+        if (!trip.row_to) {
+            if (wave_lane() == 0) store(header, HEADER_SOURCE, NONE);
+            continue;
+        }
+        for (u32 word = wave_lane(); word < HEADER_TARGETS + 2 * w.slots; word += LANES) {
+            store(header, word, header_word(a, token, trips, slot, word));
+        }
+    }
+}
+
+MO_INLINE void send_scales(const SendArgs& a, u32 token, const Trip* trips) {
+    const Wiring& w = a.wiring;
+    const auto to = [&](u32 slot) {
+        const Trip& trip = trips[slot];
+        return trip.row_to ? peer_row(w.peers[trip.rank].scales, w.inbox_scales, trip.record) : nullptr;
+    };
+    if (a.scales_are_words) {
+        spread_units<u32>(row_at(a.scales, token), 0, a.scale_bytes, w.slots, to);
+    } else {
+        spread_units<u8>(row_at(a.scales, token), 0, a.scale_bytes, w.slots, to);
+    }
+}
+
+MO_INLINE void send(const SendArgs& a) {
+    const Wiring& w = a.wiring;
+    if (a.round >= w.state->rounds) return;
+    const Share share = wave_share(a.tiling, a.row_bytes);
+    Trip* trips = reinterpret_cast<Trip*>(shared_memory()) + wave_in_block() * w.slots;
+    for (u32 token = share.first_row; token < a.rows.count; token += share.step) {
+        list_trips(a, token, trips, share.begin == 0);
+        spread(a.is_wide, row_at(a.rows, token), share.begin, share.end, w.slots, [&](u32 slot) {
+            return trips[slot].row_to ? global_bytes(reinterpret_cast<u64>(trips[slot].row_to)) : nullptr;
+        });
+        if (share.begin != 0) continue;
+        write_headers(a, token, trips);
+        if (a.scale_bytes) send_scales(a, token, trips);
+    }
+    if (has_flags(w)) fence_system();
+}
+
+}  // namespace mo

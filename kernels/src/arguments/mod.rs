@@ -1,0 +1,12 @@
+//! The kernels' arguments. `moeity_core::ops` explains the fields that come straight from a call.
+
+mod exchange;
+mod stages;
+
+pub(crate) use exchange::{HandshakeArgs, InboxArgs, RanksArgs, SendArgs};
+pub(crate) use stages::*;
+
+/// The C++ twins of them all.
+pub(crate) fn declarations() -> String {
+    stages::declarations() + &exchange::declarations()
+}

@@ -1,0 +1,163 @@
+use moeity_core::ops::{
+    self, AllToAll, Delivery, Handshake, Matrix, RanksCall, RawStream, SendCall, Wiring,
+};
+use moeity_core::{Phase, Result};
+
+use super::rows::{THREADS, columns_of, is_aligned};
+use super::{Gpu, Grid};
+use crate::Kernel;
+use crate::arguments::{HandshakeArgs, InboxArgs, RanksArgs, RowIndex, ScaleRows, SendArgs};
+use crate::constants::{NONE, SCAN_SPARE, TRIP_BYTES};
+use crate::twin::Pointer;
+
+/// About what is resident. The device shares the records out, since only it knows their number.
+const BLOCKS_PER_PROCESSOR: usize = 4;
+
+fn row_index(wiring: &Wiring) -> RowIndex {
+    let (received, rows) = (&wiring.received, wiring.received.input.rows);
+    let by_expert = |address| Pointer::to((!wiring.by_token).then_some(address), rows);
+    RowIndex {
+        indices: Pointer::to(received.indices, rows),
+        offsets: received.offsets.into(),
+        counts: received.counts.into(),
+        row_experts: by_expert(received.experts),
+        block_experts: Pointer::to(received.block_experts, rows),
+        row_weights: by_expert(received.weights),
+        padding: received.padding(),
+        ..RowIndex::empty(received.layout, rows)
+    }
+}
+
+impl Gpu {
+    /// The arguments and the grid of a kernel that moves each record's `rows`.
+    fn plan_inbox(
+        &self,
+        wiring: &Wiring,
+        records: Option<usize>,
+        rows: Matrix,
+        as_floats: bool,
+    ) -> (InboxArgs, Grid) {
+        let (received, (columns, pass, whole)) = (&wiring.received, columns_of(&rows, as_floats));
+        let by_token = |address| Pointer::to(wiring.by_token.then_some(address), rows.rows);
+        let argument = InboxArgs {
+            wiring: wiring.into(),
+            index: row_index(wiring),
+            rows: rows.into(),
+            token_ids: by_token(received.experts),
+            token_weights: by_token(received.weights),
+            total: received.total.into(),
+            records: records.map_or(NONE, |records| records as u32),
+            columns: columns as u32,
+            pass: pass as u32,
+            is_wide: is_aligned(&rows) && columns.is_multiple_of(whole),
+            ..InboxArgs::default()
+        };
+        let waves = records.unwrap_or(wiring.headers.rows) * columns.div_ceil(pass * self.lanes);
+        let blocks = (waves * self.lanes).div_ceil(THREADS);
+        let blocks = blocks.clamp(1, self.processors * BLOCKS_PER_PROCESSOR);
+        (argument, Grid { blocks, threads: THREADS, shared_bytes: 0 })
+    }
+}
+
+impl AllToAll for Gpu {
+    fn ticks_per_second(&self) -> u64 {
+        self.device.clock_rate()
+    }
+
+    unsafe fn find_ranks(&self, stream: RawStream, call: &RanksCall) -> Result<()> {
+        let count = call.assignments.ids.elements();
+        let argument = RanksArgs {
+            assignments: call.assignments.into(),
+            ranks: call.ranks.into(),
+            status: call.status.into(),
+            experts: call.experts.into(),
+            count: count as u32,
+        };
+        let blocks = count.div_ceil(THREADS).min(self.processors * BLOCKS_PER_PROCESSOR);
+        let grid = Grid { blocks, threads: THREADS, shared_bytes: 0 };
+        // SAFETY: the kernel stays within the call's matrices, for which the caller vouches.
+        unsafe { self.launch(stream, Kernel::FindRanks, grid, &argument) }
+    }
+
+    unsafe fn handshake(&self, stream: RawStream, wiring: &Wiring, call: &Handshake) -> Result<()> {
+        let ticks = wiring.deadline.as_secs_f64() * self.ticks_per_second() as f64;
+        let argument = HandshakeArgs {
+            wiring: wiring.into(),
+            index: row_index(wiring),
+            deadline: ticks as i64 as u64,
+            phase: call.phase as u32,
+            round: call.round as u32,
+            plans: call.plans.map_or(NONE, |round| round as u32),
+            signals: call.signals,
+            waits: call.waits,
+            abandons: call.abandons,
+        };
+        // Two words, and then either the waits for each peer or two tables by bucket.
+        let words = SCAN_SPARE + 2 + 2 * wiring.ranks.max(wiring.buckets + 1);
+        let wanted =
+            if call.plans.is_some() || call.phase == Phase::Counts { wiring.buckets } else { 1 };
+        let threads = wanted.next_multiple_of(64).min(THREADS);
+        let grid = Grid { blocks: 1, threads, shared_bytes: 4 * words };
+        // SAFETY: the kernel stays within the wiring, for which the caller vouches.
+        unsafe { self.launch(stream, Kernel::Handshake, grid, &argument) }
+    }
+
+    unsafe fn send(&self, stream: RawStream, wiring: &Wiring, call: &SendCall) -> Result<()> {
+        let (row_bytes, pass, whole) = columns_of(&call.rows, false);
+        // A record takes its place from a cursor once, so one wave moves all of its row.
+        let pass = if wiring.delivery == Delivery::Direct {
+            pass
+        } else {
+            row_bytes.next_multiple_of(pass)
+        };
+        let (tiling, grid) = self.tile(call.rows.rows, row_bytes, pass);
+        let argument = SendArgs {
+            wiring: wiring.into(),
+            assignments: call.assignments.into(),
+            rows: call.rows.into(),
+            scales: call.scales.into(),
+            weights: call.weights.into(),
+            tiling,
+            round: call.round as u32,
+            row_bytes: row_bytes as u32,
+            scale_bytes: call.scales.map_or(0, |scales| scales.row_bytes() as u32),
+            scales_are_words: call.scales.is_some_and(|scales| scales.dtype.size() >= 4),
+            is_wide: is_aligned(&call.rows) && row_bytes.is_multiple_of(whole),
+        };
+        let grid =
+            Grid { shared_bytes: grid.threads / self.lanes * wiring.slots * TRIP_BYTES, ..grid };
+        // SAFETY: the kernel stays within the call and the wiring, for which the caller vouches.
+        unsafe { self.launch(stream, Kernel::Send, grid, &argument) }
+    }
+
+    unsafe fn receive(
+        &self,
+        stream: RawStream,
+        wiring: &Wiring,
+        records: Option<usize>,
+    ) -> Result<()> {
+        let ops::Received { input, scales, column_major, .. } = wiring.received;
+        let (mut argument, grid) = self.plan_inbox(wiring, records, input, wiring.weighs_input);
+        argument.weighs_rows = wiring.weighs_input;
+        if let Some((from, to)) = wiring.inbox_scales.zip(scales) {
+            argument.scales = ScaleRows::new(to, from.cols, column_major);
+        }
+        // SAFETY: the kernel stays within the wiring, for which the caller vouches.
+        unsafe { self.launch(stream, Kernel::Receive, grid, &argument) }
+    }
+
+    unsafe fn send_back(
+        &self,
+        stream: RawStream,
+        wiring: &Wiring,
+        records: Option<usize>,
+    ) -> Result<()> {
+        let sums = wiring.reduces && !wiring.by_token;
+        let (mut argument, grid) = self.plan_inbox(wiring, records, wiring.received.output, sums);
+        (argument.sums, argument.weighs_rows) = (sums, sums && !wiring.weights_applied);
+        // SAFETY: the kernel stays within the wiring, for which the caller vouches.
+        unsafe {
+            self.launch(stream, Kernel::SendBack, self.with_terms(grid, wiring.slots), &argument)
+        }
+    }
+}

@@ -1,0 +1,166 @@
+//! The arguments of one pass, and the stages that every layer has.
+
+use moeity_core::{
+    Error, GatedMlp, Projection, Result, RouteInput, Shape, Shared, Status, Stream, View, ViewMut,
+};
+
+/// A part of a pass.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Stage {
+    /// From tokens to logits.
+    Gate,
+    /// From logits to ids and weights. On one device it includes the sort.
+    Route,
+    /// Rows to their experts: a permute, or the exchange with its waits.
+    Dispatch,
+    /// The shared expert.
+    Shared,
+    /// The routed experts.
+    Experts,
+    /// Rows back to their tokens, and the weighted sum.
+    Combine,
+}
+
+type Observer<'a> = &'a mut dyn FnMut(Stage) -> Result<()>;
+
+#[expect(clippy::large_enum_variant, reason = "a pass must not allocate")]
+enum Source<'a> {
+    Gate(&'a Projection<'a>),
+    Logits(RouteInput<'a>),
+}
+
+/// The arguments of [`Layer::forward`](crate::Layer::forward).
+pub struct Forward<'a, 'w> {
+    pub(super) input: View<'a>,
+    pub(super) output: ViewMut<'a>,
+    source: Source<'a>,
+    bias: Option<View<'a>>,
+    shared: Option<&'a mut GatedMlp<'w>>,
+    shared_gate: Option<&'a Projection<'a>>,
+    pub(super) expert_map: Option<View<'a>>,
+    pub(super) status: Option<&'a Status>,
+    observer: Option<Observer<'a>>,
+}
+
+impl<'a, 'w> Forward<'a, 'w> {
+    /// Routes `input`, `[tokens, hidden]`, by its products with `gate`. `output` has the same shape,
+    /// and any float type.
+    pub fn new(input: View<'a>, gate: &'a Projection<'a>, output: ViewMut<'a>) -> Self {
+        Self::from_source(input, Source::Gate(gate), output)
+    }
+
+    /// Like [`Self::new`], from logits that the engine has computed.
+    pub fn with_logits(input: View<'a>, routing: RouteInput<'a>, output: ViewMut<'a>) -> Self {
+        Self::from_source(input, Source::Logits(routing), output)
+    }
+
+    fn from_source(input: View<'a>, source: Source<'a>, output: ViewMut<'a>) -> Self {
+        let (bias, shared, shared_gate, expert_map, status, observer) = Default::default();
+        Self { input, output, source, bias, shared, shared_gate, expert_map, status, observer }
+    }
+
+    /// The router's selection bias.
+    pub fn bias(self, bias: View<'a>) -> Self {
+        Self { bias: Some(bias), ..self }
+    }
+
+    /// Adds a shared expert's output. In a parallel layer it runs while the tokens travel.
+    pub fn shared(self, expert: &'a mut GatedMlp<'w>) -> Self {
+        Self { shared: Some(expert), ..self }
+    }
+
+    /// Weighs the shared expert by the sigmoid of this projection's one output (Qwen).
+    pub fn shared_gate(self, gate: &'a Projection<'a>) -> Self {
+        Self { shared_gate: Some(gate), ..self }
+    }
+
+    /// Each expert's id on this device, or −1, for a spec with
+    /// [`local_experts`](crate::Spec::local_experts()). The output is then this device's share.
+    pub fn expert_map(self, map: View<'a>) -> Self {
+        Self { expert_map: Some(map), ..self }
+    }
+
+    /// Notes what only the device can see in `status`.
+    pub fn status(self, status: &'a Status) -> Self {
+        Self { status: Some(status), ..self }
+    }
+
+    /// Calls `observer` whenever a stage's work has been queued, which may be several times.
+    pub fn observe(self, observer: &'a mut dyn FnMut(Stage) -> Result<()>) -> Self {
+        Self { observer: Some(observer), ..self }
+    }
+
+    /// Returns the input's shape.
+    pub(super) fn check(&self, (dtype, limit, hidden): Shape) -> Result<Shape> {
+        let tokens = self.input.rows();
+        if tokens > limit {
+            return Err(Error::Limit {
+                what: "the number of tokens in a pass",
+                value: tokens,
+                limit,
+            });
+        } else if self.input.dtype() != dtype {
+            return Err(Error::DType {
+                argument: "input",
+                found: self.input.dtype(),
+                expected: dtype.to_string(),
+            });
+        } else if self.shared_gate.is_some() && self.shared.is_none() {
+            return Err(Error::invalid("shared_gate", "has no shared expert to weigh"));
+        }
+        for (argument, view) in [("input", self.input), ("output", self.output.as_view())] {
+            let found = [view.rows(), view.cols()];
+            if found != [tokens, hidden] {
+                return Err(Error::Shape {
+                    argument,
+                    found,
+                    expected: format!("[{tokens}, {hidden}]"),
+                });
+            }
+        }
+        Ok((dtype, tokens, hidden))
+    }
+
+    pub(super) fn reached(&mut self, stage: Stage) -> Result<()> {
+        self.observer.as_mut().map_or(Ok(()), |observer| observer(stage))
+    }
+
+    /// Runs the gate into `logits`, unless the engine has.
+    pub(super) fn routing<'r>(
+        &mut self,
+        stream: &Stream,
+        mut logits: ViewMut<'r>,
+    ) -> Result<RouteInput<'r>>
+    where
+        'a: 'r,
+    {
+        let routing = match self.source {
+            Source::Logits(routing) => routing,
+            Source::Gate(gate) => {
+                gate.run(stream, self.input, logits.reborrow())?;
+                self.reached(Stage::Gate)?;
+                RouteInput::new(logits.into_view())
+            }
+        };
+        let routing = self.bias.into_iter().fold(routing, RouteInput::bias);
+        Ok(self.status.into_iter().fold(routing, RouteInput::status))
+    }
+
+    /// Runs the shared expert, if there is one, into `rows` and its gate into `logits`.
+    pub(super) fn run_shared<'s>(
+        &mut self,
+        stream: &Stream,
+        mut rows: ViewMut<'s>,
+        mut logits: ViewMut<'s>,
+    ) -> Result<Option<Shared<'s>>> {
+        let Some(expert) = &mut self.shared else { return Ok(None) };
+        expert.run_dense(stream, self.input, rows.reborrow())?;
+        let mut shared = Shared::new(rows.into_view());
+        if let Some(gate) = self.shared_gate {
+            gate.run(stream, self.input, logits.reborrow())?;
+            shared = shared.gate(logits.into_view());
+        }
+        self.reached(Stage::Shared).map(|()| Some(shared))
+    }
+}

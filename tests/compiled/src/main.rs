@@ -1,0 +1,92 @@
+//! Checks every kernel for the targets named, and prints their registers and occupancy.
+
+use std::process::ExitCode;
+use std::thread::available_parallelism;
+
+use moeity_compile::{Images, Target, in_parallel};
+use moeity_compiled::{Compiled, Result, Toolchain};
+use moeity_image::Limits;
+use moeity_kernels::Kernel;
+
+const USAGE: &str = "usage: moeity-compiled [--run-time] TARGET...
+
+Compiles every kernel for each target, such as sm_90 or gfx942, and checks the code.
+With --run-time the images come from NVRTC and hiprtc.";
+
+fn main() -> ExitCode {
+    let mut targets: Vec<_> = std::env::args().skip(1).collect();
+    let run_time = targets.extract_if(.., |argument| argument == "--run-time").count() > 0;
+    if targets.is_empty() || targets.iter().any(|target| target.starts_with('-')) {
+        eprintln!("{USAGE}");
+        return ExitCode::from(2);
+    }
+    let columns: Result<Vec<_>> = targets.iter().map(|name| compile_all(name, run_time)).collect();
+    let errors = match columns {
+        Ok(columns) => {
+            print_table(&targets, &columns);
+            columns.iter().flat_map(|column| faults(column)).collect()
+        }
+        Err(error) => vec![error.to_string()],
+    };
+    errors.iter().for_each(|error| eprintln!("error: {error}"));
+    if errors.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}
+
+/// Each kernel in an image of its own, as users get them.
+fn compile_all(target: &str, run_time: bool) -> Result<Vec<Compiled>> {
+    let target: Target = target.parse()?;
+    let toolchain = Toolchain::find(target)?;
+    let images = match run_time {
+        true => Some(Images::new(target, u32::MAX, &[])?.get(Kernel::ALL)?),
+        false => None,
+    };
+    let compile = |&kernel: &Kernel| match &images {
+        Some(images) => toolchain.inspect(kernel.name(), &images[kernel.index()]),
+        None => toolchain.compile(kernel.name(), &moeity_kernels::source(&[kernel])),
+    };
+    let threads = available_parallelism().map_or(1, usize::from);
+    in_parallel(Kernel::ALL, threads, compile).into_iter().collect()
+}
+
+fn faults(column: &[Compiled]) -> impl Iterator<Item = String> {
+    Kernel::ALL.iter().zip(column).flat_map(|(&kernel, compiled)| {
+        let (name, target) = (kernel.name(), &compiled.target);
+        let faults = compiled.faults(kernel.into()).into_iter();
+        faults.map(move |(check, fault)| format!("{check:?}: {name} for {target} {fault}"))
+    })
+}
+
+fn print_table(targets: &[String], columns: &[Vec<Compiled>]) {
+    let mut header = ["Kernel", "Threads", "Shared KiB"].map(String::from).to_vec();
+    header.extend(targets.iter().flat_map(|it| [format!("{it} registers"), "Occupancy".into()]));
+    let mut rows = vec![header];
+    for &kernel in Kernel::ALL {
+        let mut row = vec![
+            kernel.name().trim_start_matches("moeity_").to_owned(),
+            kernel.max_threads().to_string(),
+            kernel.max_shared_bytes().div_ceil(1024).to_string(),
+        ];
+        for compiled in columns.iter().map(|column| &column[kernel.index()]) {
+            row.extend([compiled.entry.registers.to_string(), occupancy(kernel, compiled)]);
+        }
+        rows.push(row);
+    }
+    let width = |column: usize| rows.iter().map(|row| row[column].len()).max().unwrap_or(0);
+    let widths: Vec<_> = (0..rows[0].len()).map(width).collect();
+    rows.insert(1, widths.iter().map(|&width| "-".repeat(width)).collect());
+    for row in rows {
+        let cells = row.iter().zip(&widths).map(|(cell, width)| format!("| {cell:width$} "));
+        println!("{}|", cells.collect::<String>());
+    }
+}
+
+/// The resident waves of the largest block, as a share of what a processor can hold: with the most
+/// shared memory, and with none.
+fn occupancy(kernel: Kernel, compiled: &Compiled) -> String {
+    let Some(limits) = Limits::of(&compiled.target) else { return "unknown".into() };
+    let [least, most] = [kernel.max_shared_bytes(), 0].map(|shared_bytes| {
+        100 * limits.resident_waves(&compiled.entry, kernel.max_threads(), shared_bytes)
+            / limits.waves
+    });
+    if least == most { format!("{most}%") } else { format!("{least} to {most}%") }
+}
