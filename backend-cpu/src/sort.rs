@@ -37,8 +37,8 @@ impl<S: Simd> Sorting for Tuned<S> {
         let &SortCall { assignments, layout, buckets, rows, .. } = call;
         let (tokens, slots, count) =
             (assignments.ids.rows, assignments.ids.cols, assignments.ids.elements());
-        // SAFETY: the caller vouches for each output, and each is taken once.
         let output = |at: Option<Address>, len| {
+            // SAFETY: the caller vouches for each output, and each is taken once.
             Output(at.map_or(&mut [], |at| unsafe { at.slice_mut(len) }))
         };
         // SAFETY: the caller vouches for the inputs.

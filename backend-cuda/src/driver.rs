@@ -15,7 +15,7 @@ use moeity_core::ops::{Address, MemoryKind, RawEvent, RawGraph, RawStream};
 use moeity_core::{DeviceInfo, Error, Result};
 use moeity_kernels::Launch;
 
-use crate::api::{call, check, is};
+use crate::api::{call, check, is, probed};
 use crate::context::Context;
 
 // SAFETY: each method is the driver's call of that name.
@@ -109,6 +109,13 @@ unsafe impl Driver for Context {
 
     unsafe fn synchronize(&self, stream: RawStream) -> Result<()> {
         call!(cuStreamSynchronize(stream.0 as _))
+    }
+
+    unsafe fn is_idle(&self, stream: RawStream) -> Result<bool> {
+        match probed::cuStreamQuery(stream.0 as _) {
+            CUresult::CUDA_ERROR_NOT_READY => Ok(false),
+            status => check("cuStreamQuery", status).map(|()| true),
+        }
     }
 
     unsafe fn create_event(&self) -> Result<RawEvent> {

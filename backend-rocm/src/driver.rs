@@ -127,6 +127,13 @@ unsafe impl Driver for HipDevice {
         call!(self.hip, hipStreamSynchronize(stream.0 as _))
     }
 
+    unsafe fn is_idle(&self, stream: RawStream) -> Result<bool> {
+        match self.hip.hipStreamQuery(stream.0 as _) {
+            sys::hipErrorNotReady => Ok(false),
+            status => self.hip.check("hipStreamQuery", status).map(|()| true),
+        }
+    }
+
     unsafe fn create_event(&self) -> Result<RawEvent> {
         Ok(RawEvent(call!(self.hip, hipEventCreate() => null_mut())? as u64))
     }

@@ -3,10 +3,11 @@
 use std::fmt;
 
 use clap::ValueEnum;
-use moeity_core::Backend;
-use serde::Serialize;
+use moeity::backend::{self, Cpu, Lanes, Simulator};
+use moeity::{Backend, Error};
+use serde::{Deserialize, Serialize};
 
-use crate::failure::{Failure, Result};
+use crate::failure::{Result, warn};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum BackendName {
@@ -39,17 +40,80 @@ pub struct BackendArgs {
 impl BackendArgs {
     /// The backend of a command that has one rank.
     pub fn open(&self) -> Result<Backend> {
+        self.open_rank(0, 1)
+    }
+
+    /// Ranks share the threads, and take the GPUs in turn.
+    pub fn open_rank(&self, rank: usize, ranks: usize) -> Result<Backend> {
+        if self.backend != BackendName::Auto {
+            return Ok(self.open_device(rank, ranks)?);
+        }
+        for backend in [BackendName::Cuda, BackendName::Rocm] {
+            let gpu = Self { backend, ..*self };
+            match gpu.open_device(rank, ranks) {
+                Err(error @ Error::Unavailable { .. }) if rank == 0 && gpu.gpus().is_ok() => {
+                    warn(error)
+                }
+                Err(Error::Unavailable { .. }) => {}
+                opened => return Ok(opened?),
+            }
+        }
+        Ok(self.open_device(rank, ranks)?)
+    }
+
+    /// Like [`Self::open_rank`], where `auto` is the CPU.
+    pub fn open_device(&self, rank: usize, ranks: usize) -> moeity::Result<Backend> {
+        let ordinal = rank % self.gpus()?.unwrap_or(1);
+        let simulator = |lanes| Ok(Simulator::new(lanes).seed(rank as u64).backend());
         match self.backend {
-            BackendName::Auto | BackendName::Reference => Ok(moeity_core::reference::backend()),
-            other => Err(Failure::usage(format!("this build has no {other:?} backend"))),
+            BackendName::Auto | BackendName::Cpu => {
+                let cores = || std::thread::available_parallelism().map_or(1, usize::from);
+                Cpu::new()
+                    .threads((self.threads.map_or_else(cores, usize::from) / ranks).max(1))
+                    .backend()
+            }
+            BackendName::Reference => Ok(backend::reference()),
+            BackendName::Sim32 => simulator(Lanes::ThirtyTwo),
+            BackendName::Sim64 => simulator(Lanes::SixtyFour),
+            BackendName::Cuda => backend::cuda(ordinal),
+            BackendName::Rocm => backend::rocm(ordinal),
+        }
+    }
+
+    /// How many cards there are, if the backend is a vendor's.
+    pub fn gpus(&self) -> moeity::Result<Option<usize>> {
+        match self.backend {
+            BackendName::Cuda => backend::cuda_device_count().map(Some),
+            BackendName::Rocm => backend::rocm_device_count().map(Some),
+            _ => Ok(None),
+        }
+    }
+
+    /// The same flags, with `auto` as what it came to.
+    pub fn like(&self, opened: &Backend) -> Self {
+        Self {
+            backend: BackendName::from_str(opened.info().backend, false).unwrap_or(self.backend),
+            ..*self
+        }
+    }
+
+    /// The same flags, for a transport that moves only host memory.
+    #[cfg(feature = "mpi")]
+    pub fn on_host(&self) -> Result<Self> {
+        match self.backend {
+            BackendName::Auto | BackendName::Cpu => Ok(Self { backend: BackendName::Cpu, ..*self }),
+            BackendName::Reference => Ok(*self),
+            _ => Err(crate::failure::Failure::usage(
+                "--transport mpi needs the backend cpu or reference",
+            )),
         }
     }
 }
 
 /// What a report says of its backend.
-#[derive(Serialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Device {
-    backend: &'static str,
+    backend: String,
     name: String,
     target: String,
     software: String,
@@ -60,17 +124,39 @@ impl Device {
     pub fn of(backend: &Backend) -> Self {
         let info = backend.info().clone();
         Self {
-            backend: info.backend,
+            backend: info.backend.into(),
             name: info.name,
             target: info.target,
             software: info.software,
             processors: info.processors,
         }
     }
+
+    /// What a reader must know of this device's times.
+    pub fn caveat(&self) -> &'static str {
+        if self.backend.starts_with("sim") {
+            "  (a simulator's, which say nothing of a GPU's)"
+        } else {
+            ""
+        }
+    }
 }
 
+/// With `#`, all that a bug report needs.
 impl fmt::Display for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} ({}, {})", self.backend, self.name, self.target)
+        write!(f, "{} ({}, {}", self.backend, self.name, self.target)?;
+        if f.alternate() {
+            write!(
+                f,
+                ", {} {}",
+                self.processors,
+                if self.backend == "cpu" { "threads" } else { "processors" }
+            )?;
+            if !self.software.is_empty() {
+                write!(f, "; {}", self.software)?;
+            }
+        }
+        write!(f, ")")
     }
 }

@@ -4,25 +4,36 @@ use std::fmt::Display;
 use std::io::Write;
 use std::process::ExitCode;
 
-use moeity_core::Error;
+use moeity::Error;
+use serde::{Deserialize, Serialize};
 
 pub type Result<T, E = Failure> = std::result::Result<T, E>;
 
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub struct Failure {
     status: u8,
+    is_echo: bool,
     message: String,
 }
 
 impl Failure {
     /// Bad usage or input: status 2.
     pub fn usage(message: impl Display) -> Self {
-        Self { status: 2, message: message.to_string() }
+        Self { status: 2, ..Self::other(message) }
     }
 
     /// Any other failure: status 1.
     pub fn other(message: impl Display) -> Self {
-        Self { status: 1, message: message.to_string() }
+        Self { status: 1, is_echo: false, message: message.to_string() }
+    }
+
+    /// A rank's failure that may only follow from another's.
+    pub fn echo(message: impl Display) -> Self {
+        Self { is_echo: true, ..Self::other(message) }
+    }
+
+    pub fn is_echo(&self) -> bool {
+        self.is_echo
     }
 
     pub fn report(self) -> ExitCode {
@@ -38,6 +49,7 @@ impl From<Error> for Failure {
             | Error::Shape { .. }
             | Error::Limit { .. }
             | Error::Invalid { .. } => Self::usage(error),
+            Error::PeerLost { .. } => Self::echo(error),
             _ => Self::other(error),
         }
     }

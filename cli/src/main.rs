@@ -1,10 +1,15 @@
 //! The `moeity` command. `docs/command.md` is its manual.
 
 mod backend;
-mod devices;
+mod bench;
+mod check;
 mod failure;
 mod output;
+mod ranks;
 mod route;
+mod run;
+mod size;
+mod soak;
 mod transfer;
 
 use std::process::ExitCode;
@@ -26,10 +31,18 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Run an MoE layer, and show its stages' times, its ranks' loads and its accuracy
+    Run(run::Args),
     /// Choose each token's experts from router logits, as a model's config says
     Route(route::Args),
-    /// Show the device that a backend runs on
-    Device(devices::Args),
+    /// Hold a backend to the reference, and print a report
+    Check(check::Args),
+    /// Time each stage beside its limit on this machine
+    Bench(bench::Args),
+    /// Show the memory that one rank of an exchange needs
+    Size(size::Args),
+    /// Run many small steps between ranks with random delays, and check every one
+    Soak(soak::Args),
 }
 
 fn main() -> ExitCode {
@@ -42,7 +55,11 @@ fn main() -> ExitCode {
 
 fn execute(command: Command, output: Output) -> Result<()> {
     match command {
+        Command::Run(args) => run::execute(&args, output),
         Command::Route(args) => route::execute(&args, output),
-        Command::Device(args) => devices::execute(&args, output),
+        Command::Check(args) => check::execute(&args, output),
+        Command::Bench(args) => bench::execute(&args, output),
+        Command::Size(args) => size::execute(&args, output),
+        Command::Soak(args) => soak::execute(&args, output),
     }
 }

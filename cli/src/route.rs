@@ -3,7 +3,7 @@
 use std::fmt;
 use std::path::PathBuf;
 
-use moeity_core::{Backend, Buffer, DType, Layout, Moe, RouteInput, Sort, Spec, Status};
+use moeity::{Backend, Buffer, DType, Layout, Moe, RouteInput, Sort, Spec, Status};
 use moeity_formats::{ModelConfig, OutputFile, Tensor, TensorFile};
 use serde::Serialize;
 

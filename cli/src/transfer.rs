@@ -1,6 +1,6 @@
 //! Tensors to and from a backend's memory.
 
-use moeity_core::{Buffer, Result, Stream, View};
+use moeity::{Buffer, Result, Stream, View};
 use moeity_formats::Tensor;
 
 /// A tensor where a stream's work can read it.

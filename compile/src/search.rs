@@ -136,7 +136,7 @@ impl Places {
 
     fn library_directories(&self, vendor: Vendor) -> Vec<PathBuf> {
         let (neighbours, wheels): (&[_], &[_]) = match vendor {
-            Vendor::Nvidia => (&["libcudart"], &["nvidia/cu*/lib", "torch/lib"]),
+            Vendor::Nvidia => (&["libcudart"], &["nvidia/cu*/lib", "nvidia/nccl/lib", "torch/lib"]),
             Vendor::Amd => (&["libamdhip64"], &["torch/lib", "_rocm_sdk_core/lib"]),
         };
         let in_site = |site: PathBuf| wheels.iter().flat_map(move |wheel| expand(&site, wheel));

@@ -84,7 +84,9 @@ impl Backend {
         self.ops.launches()
     }
 
-    pub(crate) fn runtime(&self) -> &dyn Runtime {
+    /// For transports.
+    #[doc(hidden)]
+    pub fn runtime(&self) -> &dyn Runtime {
         self.ops.runtime()
     }
 }

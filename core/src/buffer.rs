@@ -112,6 +112,11 @@ impl Buffer {
         }
     }
 
+    /// Gives the memory up for good, without waiting for the stream.
+    pub(crate) fn leak(&mut self) {
+        (self.bytes, self.kind) = (0, None);
+    }
+
     fn view_at(&self, offset: usize, (dtype, rows, cols): Shape) -> Result<View<'_>> {
         let matrix = Matrix::dense(self.address.offset(offset), dtype, rows, cols);
         let end = offset.saturating_add(check_matrix(&matrix)?);
@@ -125,6 +130,9 @@ impl Buffer {
 
 impl Drop for Buffer {
     fn drop(&mut self) {
+        if self.bytes == 0 {
+            return;
+        }
         // If the wait fails, a kernel may still use the memory, and a leak is the lesser harm.
         if let (Ok(()), Some(kind)) = (self.stream.synchronize(), self.kind) {
             // SAFETY: the allocation is ours, and the only stream that could use it is idle.

@@ -48,8 +48,11 @@ extern __shared__ __align__(16) u32 dynamic_shared[];
 MO_INLINE u32* shared_memory() { return dynamic_shared; }
 
 // An address that was loaded from memory, with the hint that spares its accesses a generic lookup.
+// As __cvta_global_to_generic, the same hint sends CUDA 13.0's optimiser into an endless loop.
 MO_INLINE u8* global_bytes(u64 address) {
-    return static_cast<u8*>(__cvta_global_to_generic(address));
+    u8* bytes = reinterpret_cast<u8*>(address);
+    __builtin_assume(__isGlobal(bytes));
+    return bytes;
 }
 
 MO_INLINE void sync_block() { __syncthreads(); }

@@ -697,6 +697,7 @@ pub struct Hip {
     pub hipStreamCreateWithFlags:
         unsafe extern "C" fn(stream: *mut hipStream_t, flags: ::std::os::raw::c_uint) -> hipError_t,
     pub hipStreamDestroy: unsafe extern "C" fn(stream: hipStream_t) -> hipError_t,
+    pub hipStreamQuery: unsafe extern "C" fn(stream: hipStream_t) -> hipError_t,
     pub hipStreamSynchronize: unsafe extern "C" fn(stream: hipStream_t) -> hipError_t,
     pub hipEventCreate: unsafe extern "C" fn(event: *mut hipEvent_t) -> hipError_t,
     pub hipEventRecord: unsafe extern "C" fn(event: hipEvent_t, stream: hipStream_t) -> hipError_t,
@@ -821,6 +822,7 @@ impl Hip {
         let hipStreamCreateWithFlags =
             unsafe { __library.get(b"hipStreamCreateWithFlags\0") }.map(|sym| *sym)?;
         let hipStreamDestroy = unsafe { __library.get(b"hipStreamDestroy\0") }.map(|sym| *sym)?;
+        let hipStreamQuery = unsafe { __library.get(b"hipStreamQuery\0") }.map(|sym| *sym)?;
         let hipStreamSynchronize =
             unsafe { __library.get(b"hipStreamSynchronize\0") }.map(|sym| *sym)?;
         let hipEventCreate = unsafe { __library.get(b"hipEventCreate\0") }.map(|sym| *sym)?;
@@ -878,6 +880,7 @@ impl Hip {
             hipGetErrorString,
             hipStreamCreateWithFlags,
             hipStreamDestroy,
+            hipStreamQuery,
             hipStreamSynchronize,
             hipEventCreate,
             hipEventRecord,
@@ -973,6 +976,9 @@ impl Hip {
     }
     pub unsafe fn hipStreamDestroy(&self, stream: hipStream_t) -> hipError_t {
         unsafe { (self.hipStreamDestroy)(stream) }
+    }
+    pub unsafe fn hipStreamQuery(&self, stream: hipStream_t) -> hipError_t {
+        unsafe { (self.hipStreamQuery)(stream) }
     }
     pub unsafe fn hipStreamSynchronize(&self, stream: hipStream_t) -> hipError_t {
         unsafe { (self.hipStreamSynchronize)(stream) }

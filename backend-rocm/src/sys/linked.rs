@@ -34,7 +34,7 @@ pub fn table() -> Result<Hip, String> {
             hipMalloc hipExtMallocWithFlags hipFree hipHostMalloc hipHostFree
             hipIpcGetMemHandle hipIpcOpenMemHandle hipIpcCloseMemHandle
             hipMemcpyAsync hipMemsetAsync
-            hipStreamCreateWithFlags hipStreamDestroy hipStreamSynchronize
+            hipStreamCreateWithFlags hipStreamDestroy hipStreamSynchronize hipStreamQuery
             hipEventCreate hipEventDestroy hipEventRecord hipEventSynchronize hipEventElapsedTime
             hipStreamBeginCapture hipStreamIsCapturing hipStreamEndCapture
             hipGraphInstantiateWithFlags hipGraphDestroy hipGraphLaunch hipGraphExecDestroy

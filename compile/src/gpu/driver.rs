@@ -67,6 +67,8 @@ pub unsafe trait Driver: Sized + Send + Sync + 'static {
     unsafe fn destroy_stream(&self, stream: RawStream) -> Result<()>;
     /// Waits for a stream.
     unsafe fn synchronize(&self, stream: RawStream) -> Result<()>;
+    /// Whether a stream's work has finished.
+    unsafe fn is_idle(&self, stream: RawStream) -> Result<bool>;
 
     /// Creates an event that records a time.
     unsafe fn create_event(&self) -> Result<RawEvent>;

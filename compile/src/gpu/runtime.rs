@@ -21,6 +21,10 @@ unsafe impl<D: Driver> Runtime for Gpu<D> {
         &self.info
     }
 
+    fn with_device(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<()> {
+        self.driver.within(|_| work())
+    }
+
     fn allocate(&self, bytes: usize, kind: MemoryKind) -> Result<Address> {
         // SAFETY: the device is current, nothing else has the allocation, and the host reaches
         // mapped memory at the same address.
@@ -124,6 +128,10 @@ unsafe impl<D: Driver> Runtime for Gpu<D> {
 
     unsafe fn synchronize(&self, stream: RawStream) -> Result<()> {
         forward!(self.synchronize(stream))
+    }
+
+    unsafe fn is_idle(&self, stream: RawStream) -> Result<bool> {
+        forward!(self.is_idle(stream))
     }
 
     fn create_event(&self) -> Result<RawEvent> {

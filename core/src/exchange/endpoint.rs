@@ -67,7 +67,7 @@ impl Endpoint {
             is_mid_step: false,
             holdings: Holdings { imported: Vec::new(), arenas: vec![own.clone()] },
             workspace,
-            _rows: rows,
+            rows,
         };
         exchange.initialize()?;
         let address =
@@ -138,14 +138,14 @@ impl Exchange {
         }
         let Endpoint { mut exchange, address, .. } =
             Endpoint::allocate(stream, spec, communicator.rank())?;
+        let tunnel = Tunnel::new(communicator, &exchange.memory);
+        exchange.upload(exchange.memory.wiring.peers, tunnel.peers())?;
+        exchange.tunnel = Some(tunnel);
         let agreement = Agreement::new(&exchange.geometry, stream.backend().info().backend);
         let addresses = communicator.all_gather(stream, &address, spec.deadline)?;
         for (peer, theirs) in addresses.chunks(address.len()).enumerate() {
             agreement.read(peer, theirs)?;
         }
-        let tunnel = Tunnel::new(communicator, &exchange.memory);
-        exchange.upload(exchange.memory.wiring.peers, tunnel.peers())?;
-        exchange.tunnel = Some(tunnel);
         Ok(exchange)
     }
 

@@ -48,7 +48,7 @@ pub struct Exchange {
     is_mid_step: bool,
     holdings: Holdings,
     workspace: Buffer,
-    _rows: Buffer,
+    rows: Buffer,
 }
 
 /// The arenas that our kernels write. Imports go first, since their owners may be waiting for that.
@@ -144,11 +144,15 @@ impl Drop for Exchange {
     fn drop(&mut self) {
         self.meeting.leave();
         let stream = self.workspace.stream();
-        if let (Some(tunnel), None) = (&self.tunnel, &self.lost) {
+        if let Some(tunnel) = &self.tunnel {
             let _ = tunnel.wait(stream, Phase::Returns);
         }
-        // If the wait fails, a kernel may still write the arenas, and a leak is the lesser harm.
-        if stream.synchronize().is_err() {
+        let may_be_stuck = self.tunnel.as_ref().is_some_and(|tunnel| tunnel.may_be_stuck());
+        // Work that may never end could still write our memory, and a leak is the lesser harm.
+        if may_be_stuck || stream.synchronize().is_err() {
+            [&mut self.workspace, &mut self.rows, &mut self.report.words]
+                .into_iter()
+                .for_each(Buffer::leak);
             std::mem::forget(std::mem::take(&mut self.holdings));
         }
     }

@@ -147,6 +147,10 @@ impl Exchange {
     /// Ends the exchange for `cause`, and tells the peers if it can. `stream` admits the exchange.
     pub(super) fn give_up(&mut self, stream: &Stream, cause: Error, phase: Phase) {
         self.lost = Some(self.failure().err().unwrap_or(cause));
+        if let Some(tunnel) = &self.tunnel {
+            // Only here can a transfer that will never end be aborted, and the stream be freed.
+            let _ = tunnel.wait(stream, phase);
+        }
         let call = Handshake { phase, abandons: true, ..QUIET };
         // SAFETY: abandoning touches only our state and our flags, and fits anywhere in the order.
         let _ = unsafe { self.ops().handshake(stream.raw, &self.memory.wiring, &call) };

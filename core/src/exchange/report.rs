@@ -8,7 +8,7 @@ use crate::{Buffer, Error, Phase, Result, Stream};
 
 #[derive(Debug)]
 pub(super) struct Report {
-    words: Buffer,
+    pub words: Buffer,
     /// The steps with too many rounds that the caller knows of.
     overflows_seen: u32,
 }

@@ -173,6 +173,11 @@ impl ExchangeSpec {
         &self.spec
     }
 
+    /// The number of ranks.
+    pub fn ranks(&self) -> usize {
+        self.ranks
+    }
+
     /// The type, the most tokens and the hidden size of a rank's batch.
     pub fn largest_batch(&self) -> crate::Shape {
         (self.dtype, self.max_tokens, self.hidden)

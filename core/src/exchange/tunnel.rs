@@ -37,22 +37,21 @@ impl Communicator {
         self.ranks
     }
 
-    /// Every rank's bytes, in rank order. All have the same number.
-    pub(super) fn all_gather(
-        &self,
-        stream: &Stream,
-        ours: &[u8],
-        deadline: Duration,
-    ) -> Result<Vec<u8>> {
+    /// Waits, and returns every rank's bytes in rank order. All ranks call it, with as many bytes.
+    pub fn all_gather(&self, stream: &Stream, ours: &[u8], deadline: Duration) -> Result<Vec<u8>> {
         let (bytes, wait) = (ours.len(), Wait { deadline, phase: Phase::Counts });
-        let (ours, all) =
+        let (mut ours, mut all) =
             (Buffer::from_slice(stream, ours)?, Buffer::new(stream, bytes * self.ranks)?);
         let transfers: Vec<_> = gathering(ours.address, all.address, bytes, self.ranks).collect();
         let mut library = lock(&self.library);
-        // SAFETY: the spans lie in the two buffers, which wait for the stream when they are dropped.
-        unsafe { library.all_to_all(stream, &transfers, wait) }?;
-        library.wait(stream, wait)?;
-        all.to_vec()
+        // SAFETY: the spans lie in the two buffers, which wait for the stream or are leaked.
+        let done = unsafe { library.all_to_all(stream, &transfers, wait) }
+            .and_then(|()| library.wait(stream, wait));
+        if library.may_be_stuck() {
+            ours.leak();
+            all.leak();
+        }
+        done.and_then(|()| all.to_vec())
     }
 }
 
@@ -193,6 +192,10 @@ impl Tunnel {
     pub fn wait(&self, stream: &Stream, phase: Phase) -> Result<()> {
         let deadline = self.memory.wiring.deadline;
         lock(&self.communicator.library).wait(stream, Wait { deadline, phase })
+    }
+
+    pub fn may_be_stuck(&self) -> bool {
+        lock(&self.communicator.library).may_be_stuck()
     }
 
     fn swap_cursors(&mut self, stream: &Stream, round: usize) -> Result<()> {

@@ -93,6 +93,12 @@ impl Backoff {
         self.waited - before
     }
 
+    /// Like [`Self::pause`], for a waiter whose own polling makes the progress.
+    pub fn pause_awake(&mut self) {
+        std::thread::yield_now();
+        self.waited = self.start.elapsed();
+    }
+
     /// The time from the start to the end of the last pause.
     pub fn waited(&self) -> Duration {
         self.waited

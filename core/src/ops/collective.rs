@@ -34,7 +34,7 @@ pub struct Wait {
     pub phase: Phase,
 }
 
-/// One rank of a group. After an error it touches no memory again, and refuses every call.
+/// One rank of a group. After a failed transfer or wait it refuses every call.
 pub trait Collective: Send + 'static {
     /// Makes all transfers at once, in stream order. Those with one peer match its own in order.
     /// A stream whose memory the library cannot reach is refused.
@@ -47,4 +47,10 @@ pub trait Collective: Send + 'static {
 
     /// Waits for the stream, and for the transfers on it.
     fn wait(&mut self, stream: &Stream, wait: Wait) -> Result<()>;
+
+    /// Whether a failed transfer may never end. Its memory must then be leaked, and its stream must
+    /// not be waited for.
+    fn may_be_stuck(&self) -> bool {
+        false
+    }
 }

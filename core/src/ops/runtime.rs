@@ -39,6 +39,11 @@ pub unsafe trait Runtime: Send + Sync + 'static {
     /// What the device is.
     fn info(&self) -> &DeviceInfo;
 
+    /// Runs `work` with the device current on this thread, for a vendor's other libraries.
+    fn with_device(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<()> {
+        work()
+    }
+
     /// Allocates on a multiple of [`ALIGNMENT`](super::ALIGNMENT). Memory that the host can reach
     /// is initialised, to any value.
     fn allocate(&self, bytes: usize, kind: MemoryKind) -> Result<Address>;
@@ -80,6 +85,11 @@ pub unsafe trait Runtime: Send + Sync + 'static {
     unsafe fn destroy_stream(&self, stream: RawStream) -> Result<()>;
     /// Waits for the stream's work.
     unsafe fn synchronize(&self, stream: RawStream) -> Result<()>;
+    /// Whether the stream's work has finished. A runtime that runs work at once need not override it.
+    unsafe fn is_idle(&self, stream: RawStream) -> Result<bool> {
+        // SAFETY: the caller's promise.
+        unsafe { self.synchronize(stream) }.map(|()| true)
+    }
 
     /// Creates an event that records a time.
     fn create_event(&self) -> Result<RawEvent>;

@@ -20,7 +20,9 @@ pub(crate) fn parse(bytes: &[u8], elf: &object::File<'_>) -> Result<Image> {
     };
     let entries = elf
         .symbols()
-        .filter(|symbol| symbol.kind() == SymbolKind::Text && symbol.is_global())
+        .filter(|symbol| {
+            symbol.kind() == SymbolKind::Text && symbol.is_global() && !symbol.is_weak()
+        })
         .map(|symbol| entry(elf, symbol.name().unwrap_or_default(), symbol.index().0, sm))
         .collect::<Result<_>>()?;
     Ok(Image { target: format!("sm_{sm}"), cuda_major, entries })

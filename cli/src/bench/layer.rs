@@ -1,0 +1,76 @@
+//! A whole layer of Qwen3-30B-A3B's shape, with the bundled experts.
+
+use moeity::DType::{BF16, U8};
+use moeity::{Buffer, Forward, GatedMlp, Layer, Layout, MlpWeights, Projection, Router, Spec};
+
+use super::{Bench, limits};
+use crate::failure::Result;
+
+const TOP_K: usize = 8;
+/// Each pass takes the next of these tokens, so that its weights come from memory, not the cache.
+const POOL: usize = 512;
+
+pub fn layers(bench: &mut Bench<'_>) -> Result<()> {
+    let (stream, experts, hidden, inner) =
+        (bench.stream, bench.size(128, 16), bench.size(2048, 128), bench.size(768, 32));
+    let name =
+        |tokens| format!("layer {tokens} x {hidden}, top-{TOP_K} of {experts} x {inner}, bf16");
+    let mut batches = vec![1, 16, bench.size(POOL, 32)];
+    batches.retain(|&tokens| bench.wants(&name(tokens)));
+    if batches.is_empty() {
+        return Ok(());
+    }
+
+    let bound = (3.0 / hidden as f32).sqrt();
+    let (memory, gate) = (
+        bench.random(1, 3 * experts * hidden * inner, bound)?,
+        bench.random(2, experts * hidden, bound)?,
+    );
+    let matrices = memory.view(BF16, 3 * experts, hidden * inner)?;
+    let matrix =
+        |index, rows, cols| matrices.slice_rows(index..index + 1)?.reshape(BF16, rows, cols);
+    let expert = |id| {
+        Ok(MlpWeights::new(
+            matrix(3 * id, inner, hidden)?,
+            matrix(3 * id + 1, inner, hidden)?,
+            matrix(3 * id + 2, hidden, inner)?,
+        ))
+    };
+    let weights = (0..experts).map(expert).collect::<Result<Vec<_>>>()?;
+    let gate = Projection::new(stream.backend(), gate.view(BF16, experts, hidden)?)?;
+    let (pool, mut output) =
+        (bench.random(3, POOL * hidden, 1.7)?, Buffer::new(stream, 2 * POOL * hidden)?);
+    let spec = Spec::new(experts, TOP_K).router(Router::softmax().renormalize());
+
+    for tokens in batches {
+        let mut layer = Layer::local(stream, &spec, Layout::sorted(), (BF16, tokens, hidden))?;
+        let mut mlp = GatedMlp::new(stream, &weights, layer.max_rows()?)?;
+        let mut starts = (0..POOL).step_by(tokens).cycle();
+        let mut pass = |layer: &mut Layer| {
+            let start = starts.next().unwrap_or(0);
+            let input = pool.view(BF16, POOL, hidden)?.slice_rows(start..start + tokens)?;
+            layer.forward(
+                stream,
+                Forward::new(input, &gate, output.view_mut(BF16, tokens, hidden)?),
+                &mut mlp,
+            )
+        };
+        // The share of all weights that a pass reads, over as many passes as are timed.
+        let (passes, mut used) = (bench.size(16, 1).min(POOL / tokens), 0);
+        for _ in 0..passes {
+            pass(&mut layer)?;
+            let ids = stream.read::<i32>(layer.routes()?.0)?;
+            used += ids.into_iter().collect::<std::collections::BTreeSet<_>>().len();
+        }
+        let share = used as f64 / (passes * experts) as f64;
+        let mut read = || {
+            Ok(limits::read(stream, memory.view(U8, 1, memory.bytes())?.host_row(0)?)
+                .mul_f64(share))
+        };
+        // With many tokens it is the arithmetic that limits, and a device's memory is out of reach.
+        let has_limit = tokens <= 16 && stream.backend().info().is_host;
+        let limit = has_limit.then_some(("reading the weights in use", &mut read as _));
+        bench.measure(name(tokens), (16 / tokens).max(1), &mut || pass(&mut layer), limit)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,220 @@
+//! Starting ranks as threads or processes, connecting them, and collecting what they return.
+
+mod link;
+#[cfg(feature = "mpi")]
+mod mpi;
+mod processes;
+
+use std::sync::mpsc;
+use std::thread;
+use std::time::Duration;
+
+use clap::ValueEnum;
+use link::{Link, Message};
+pub use link::{pack, unpack};
+use moeity::collective::{NcclId, nccl};
+use moeity::{Backend, Communicator, Endpoint, Exchange, ExchangeSpec, Layer, Stream, Transport};
+
+use crate::backend::BackendArgs;
+use crate::failure::{Failure, Result};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum TransportName {
+    /// Threads of this process, over peer memory
+    Threads,
+    /// Processes that this command starts, over peer memory
+    Processes,
+    /// Processes that mpirun starts; needs the cargo feature `mpi`
+    Mpi,
+    /// Threads with a GPU each, over NCCL or RCCL
+    Nccl,
+}
+
+#[derive(Clone, Copy, Debug, clap::Args)]
+pub struct RankArgs {
+    /// Ranks that share the tokens and the experts
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
+    ranks: Option<u16>,
+    /// How ranks run and meet
+    #[arg(long, value_enum, value_name = "NAME", default_value = "threads")]
+    pub transport: TransportName,
+    /// The most rows that a rank receives in one round
+    #[arg(long, value_name = "ROWS", value_parser = clap::value_parser!(u64).range(1..))]
+    pub capacity: Option<u64>,
+    /// Fail if a batch needs more rounds [default: as many as needed]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
+    pub max_rounds: Option<u64>,
+    /// The longest wait for another rank
+    #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = seconds)]
+    deadline: Duration,
+    #[command(flatten)]
+    pub backend: BackendArgs,
+    /// Be this rank of the command that started this process
+    #[arg(long, hide = true)]
+    as_rank: Option<usize>,
+}
+
+fn seconds(text: &str) -> Result<Duration, String> {
+    let duration = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    duration.filter(|it| !it.is_zero()).ok_or_else(|| "it must be a positive number".into())
+}
+
+/// What a rank's work is given.
+pub struct Rank<'a> {
+    pub index: usize,
+    pub count: usize,
+    pub backend: Backend,
+    args: &'a RankArgs,
+    meeting: Meeting<'a>,
+}
+
+enum Meeting<'a> {
+    Link(&'a mut dyn Link),
+    #[cfg_attr(not(feature = "mpi"), expect(dead_code, reason = "only MPI starts with one"))]
+    Group(&'a Communicator),
+}
+
+/// One rank's work, which returns bytes for the report.
+pub type Work<'a> = &'a (dyn Fn(Rank<'_>) -> Result<Vec<u8>> + Sync);
+
+impl Rank<'_> {
+    /// Whether the flags ask for nothing that only an exchange has.
+    pub fn is_alone(&self) -> bool {
+        let RankArgs { transport, capacity, max_rounds, .. } = *self.args;
+        self.count == 1 && transport == TransportName::Threads && capacity.or(max_rounds).is_none()
+    }
+
+    /// The longest that it is safe to wait for the stream, if its kernels have no deadline.
+    pub fn patience(&self) -> Option<Duration> {
+        (self.args.transport == TransportName::Nccl).then_some(self.args.deadline)
+    }
+
+    /// Joins the other ranks, with the settings of the flags.
+    pub fn connect(&mut self, stream: &Stream, spec: ExchangeSpec) -> Result<Exchange> {
+        let args = self.args;
+        let spec = args.capacity.into_iter().fold(spec, |spec, rows| spec.capacity(rows as usize));
+        let spec =
+            args.max_rounds.into_iter().fold(spec, |spec, most| spec.max_rounds(most as usize));
+        let spec = spec.deadline(args.deadline);
+        let collective = spec.transport(Transport::Collective);
+        Ok(match &mut self.meeting {
+            Meeting::Group(group) => Exchange::over(stream, &collective, group)?,
+            Meeting::Link(link) if args.transport == TransportName::Nccl => {
+                let ours = (self.index == 0).then(|| NcclId::new(&self.backend)).transpose()?;
+                let ids = link.all_gather(ours.map_or(vec![], |id| id.0.into()))?;
+                let id = NcclId(ids[0][..].try_into().map_err(Failure::other)?);
+                Exchange::over(
+                    stream,
+                    &collective,
+                    &nccl(&self.backend, &id, self.index, self.count)?,
+                )?
+            }
+            Meeting::Link(link) => {
+                let is_apart = args.transport == TransportName::Processes;
+                let spec = spec.transport(if is_apart {
+                    Transport::Processes
+                } else {
+                    Transport::Threads
+                });
+                let endpoint = Endpoint::new(stream, &spec, self.index)?;
+                let addresses = link.all_gather(endpoint.address().into())?;
+                endpoint.connect(&addresses)?
+            }
+        })
+    }
+
+    /// Waits until every rank is set up. A failure so far then stops all, with no deadline to pass.
+    pub fn start_together(&mut self) -> Result<()> {
+        match &mut self.meeting {
+            Meeting::Link(link) => link.all_gather(vec![]).map(drop),
+            Meeting::Group(_) => Ok(()),
+        }
+    }
+}
+
+/// Waits for a step that has been queued, and reports what the device made of it. If the step has
+/// failed here, the other ranks are told.
+pub fn settle(
+    stream: &Stream,
+    layer: &mut Layer,
+    queued: moeity::Result<()>,
+) -> moeity::Result<()> {
+    let Some(exchange) = layer.exchange() else { return queued };
+    match queued.and_then(|()| exchange.synchronize(stream)) {
+        // Every rank has that one already.
+        done @ (Ok(()) | Err(moeity::Error::TooManyRounds { .. })) => done,
+        failed => failed.inspect_err(|_| _ = exchange.abandon(stream)),
+    }
+}
+
+impl RankArgs {
+    /// Whether another process of ours has started this one.
+    pub fn is_child(&self) -> bool {
+        self.as_rank.is_some()
+    }
+
+    /// Runs `work` on every rank. One process gets all their results; the others get `None`.
+    pub fn launch(&self, default_ranks: usize, work: Work<'_>) -> Result<Option<Vec<Vec<u8>>>> {
+        let count = self.ranks.map_or(default_ranks, usize::from);
+        match (self.transport, self.as_rank) {
+            (TransportName::Processes, Some(index)) => {
+                processes::serve(|link| self.run(index, count, link, work))
+            }
+            (TransportName::Processes, None) => processes::launch(count).map(Some),
+            #[cfg(feature = "mpi")]
+            (TransportName::Mpi, _) => mpi::run(self, work),
+            #[cfg(not(feature = "mpi"))]
+            (TransportName::Mpi, _) => {
+                Err(Failure::usage("--transport mpi needs a build with the cargo feature `mpi`"))
+            }
+            (TransportName::Nccl, _) => {
+                self.check_gpus(count).and_then(|()| self.on_threads(count, work)).map(Some)
+            }
+            _ => self.on_threads(count, work).map(Some),
+        }
+    }
+
+    fn check_gpus(&self, ranks: usize) -> Result<()> {
+        match self.backend.like(&self.backend.open()?).gpus()? {
+            Some(gpus) if gpus >= ranks => Ok(()),
+            gpus => Err(Failure::usage(format!(
+                "--transport nccl needs a GPU for each of {ranks} ranks, but the backend has {}",
+                gpus.unwrap_or(0)
+            ))),
+        }
+    }
+
+    fn run(
+        &self,
+        index: usize,
+        count: usize,
+        link: &mut dyn Link,
+        work: Work<'_>,
+    ) -> Result<Vec<u8>> {
+        let backend = self.backend.open_rank(index, count)?;
+        work(Rank { index, count, backend, args: self, meeting: Meeting::Link(link) })
+    }
+
+    fn on_threads(&self, count: usize, work: Work<'_>) -> Result<Vec<Vec<u8>>> {
+        thread::scope(|scope| {
+            let (events, inbox) = mpsc::channel();
+            let mut replies = Vec::new();
+            for index in 0..count {
+                let (reply, mut link) = link::local(index, events.clone());
+                let rank = move || {
+                    let result = self.run(index, count, &mut link, work);
+                    link.send(Message::Done(result));
+                };
+                let started = thread::Builder::new().spawn_scoped(scope, rank);
+                started.map_err(|error| {
+                    Failure::other(format!("cannot start rank {index}: {error}"))
+                })?;
+                replies.push(reply);
+            }
+            drop(events);
+            link::coordinate(count, &inbox, move |all| {
+                replies.iter().for_each(|reply| _ = reply.send(all.to_vec()))
+            })
+        })
+    }
+}

@@ -1,0 +1,80 @@
+//! `moeity run`.
+
+mod agreement;
+mod rank;
+mod report;
+mod workload;
+
+use std::path::PathBuf;
+
+use moeity_formats::{OutputFile, Tensor};
+
+use self::agreement::Agreement;
+use self::rank::{Figures, Outcome};
+use self::report::Report;
+use self::workload::Workload;
+use crate::failure::{Failure, Result, warn};
+use crate::output::Output;
+use crate::ranks::RankArgs;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A checkpoint's directory, or its id on the Hugging Face hub [default: a built-in layer]
+    #[arg(long, value_name = "DIR_OR_HUB_ID", requires_all = ["layer", "input"])]
+    model: Option<PathBuf>,
+    /// The model's layer, counted from 0
+    #[arg(long, value_name = "N", requires = "model")]
+    layer: Option<usize>,
+    /// A safetensors file with `hidden`, [tokens, hidden size]
+    #[arg(long, value_name = "FILE", requires = "model")]
+    input: Option<PathBuf>,
+    /// The safetensors file to write, with `output`, `ids` and `weights`
+    #[arg(long, value_name = "FILE")]
+    output: Option<PathBuf>,
+    /// Repeat the layer
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u64).range(1..))]
+    steps: u64,
+    /// Sum a token's outputs on each rank: fewer bytes, but the rounding depends on the ranks
+    #[arg(long)]
+    pre_reduced: bool,
+    #[command(flatten)]
+    ranks: RankArgs,
+}
+
+/// What a layer gives for some tokens.
+struct Answer {
+    ids: Tensor,
+    weights: Tensor,
+    output: Tensor,
+}
+
+pub fn execute(args: &Args, output: Output) -> Result<()> {
+    let file =
+        args.output.as_ref().filter(|_| !args.ranks.is_child()).map(OutputFile::new).transpose()?;
+    let (workload, default_ranks) = match (&args.model, args.layer, &args.input) {
+        (Some(model), Some(layer), Some(input)) => (Workload::load(model, layer, input)?, 1),
+        _ => (Workload::built_in()?, 2),
+    };
+    let work = |rank: crate::ranks::Rank<'_>| {
+        rank::run(rank, &workload, args.steps, args.pre_reduced)?.encode()
+    };
+    let Some(results) = args.ranks.launch(default_ranks, &work)? else { return Ok(()) };
+    let (answer, figures): (Answer, Vec<Figures>) = Outcome::join(&results, &workload)?;
+
+    let sample = agreement::sample(&workload);
+    let reference = rank::alone(&moeity::backend::reference(), &workload.with_tokens(&sample))?;
+    let agreement = Agreement::new(&answer, &reference, &sample);
+    if !agreement.is_close() {
+        warn(format!("the result is far from the reference's: {agreement}"));
+    }
+    let report = Report::new(&workload, &answer, figures, args.steps, agreement)
+        .ok_or_else(|| Failure::other("no rank ran"))?;
+    if let Some(file) = file {
+        file.write_tensors(&[
+            ("output", &answer.output),
+            ("ids", &answer.ids),
+            ("weights", &answer.weights),
+        ])?;
+    }
+    output.print(&report)
+}

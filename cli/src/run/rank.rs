@@ -1,0 +1,277 @@
+//! One rank's share of a run.
+
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+use moeity::{
+    Backend, Buffer, DType, ExchangeSpec, Forward, GatedMlp, Layer, Layout, MlpWeights, Projection,
+    RouteInput, Stage, Status, Stream,
+};
+use moeity_core::ops::{RawStream, Split};
+use moeity_formats::{Mlp, Tensor};
+use serde::{Deserialize, Serialize};
+
+use super::Answer;
+use super::workload::{Gate, Workload};
+use crate::backend::Device;
+use crate::failure::{Failure, Result};
+use crate::ranks::{Rank, pack, unpack};
+use crate::transfer::{Resident, download};
+
+pub const STAGES: [(Stage, &str); 6] = [
+    (Stage::Gate, "gate"),
+    (Stage::Route, "route"),
+    (Stage::Dispatch, "dispatch"),
+    (Stage::Shared, "shared"),
+    (Stage::Experts, "experts"),
+    (Stage::Combine, "combine"),
+];
+
+/// What a rank measured. Times are of one step, in microseconds.
+#[derive(Serialize, Deserialize)]
+pub struct Figures {
+    pub device: Device,
+    pub tokens: usize,
+    pub experts: Range<usize>,
+    pub stage_us: [Option<f64>; STAGES.len()],
+    pub waited_us: Vec<f64>,
+    pub rounds: usize,
+    pub capacity: Option<usize>,
+    pub high_water: Option<usize>,
+}
+
+pub struct Outcome {
+    answer: Answer,
+    figures: Figures,
+}
+
+impl Outcome {
+    pub fn encode(&self) -> Result<Vec<u8>> {
+        let figures = serde_json::to_vec(&self.figures).map_err(Failure::other)?;
+        let Answer { ids, weights, output } = &self.answer;
+        Ok(pack([&figures, ids.bytes(), weights.bytes(), output.bytes()]))
+    }
+
+    /// All ranks' tokens, in order, and each rank's figures.
+    pub fn join(encoded: &[Vec<u8>], workload: &Workload) -> Result<(Answer, Vec<Figures>)> {
+        let ranks: Vec<_> = encoded.iter().map(|bytes| unpack(bytes)).collect();
+        let part = |index: usize| {
+            ranks.iter().map(move |parts| parts.get(index).copied().unwrap_or_default())
+        };
+        let matrix = |index, dtype: DType, cols| {
+            let (bytes, rows) = (part(index).collect::<Vec<_>>().concat(), workload.tokens());
+            let fits = bytes.len() == rows * cols * dtype.size();
+            fits.then(|| Tensor::from_bytes(bytes, dtype, &[rows, cols]))
+                .ok_or_else(|| Failure::usage("the ranks read different inputs"))
+        };
+        let (slots, hidden) = (workload.spec.slots(), &workload.hidden);
+        let answer = Answer {
+            ids: matrix(1, DType::I32, slots)?,
+            weights: matrix(2, DType::F32, slots)?,
+            output: matrix(3, hidden.dtype(), hidden.cols())?,
+        };
+        Ok((
+            answer,
+            part(0)
+                .map(serde_json::from_slice)
+                .collect::<Result<_, _>>()
+                .map_err(Failure::other)?,
+        ))
+    }
+}
+
+/// The whole layer on one device, once.
+pub fn alone(backend: &Backend, workload: &Workload) -> Result<Answer> {
+    Ok(on_one_device(&backend.stream()?, workload, 1)?.answer)
+}
+
+fn on_one_device(stream: &Stream, workload: &Workload, steps: u64) -> Result<Outcome> {
+    let (hidden, spec) = (&workload.hidden, &workload.spec);
+    let layer = Layer::local(
+        stream,
+        spec,
+        Layout::sorted(),
+        (hidden.dtype(), hidden.rows(), hidden.cols()),
+    )?;
+    let share = Share {
+        stream,
+        workload,
+        tokens: 0..hidden.rows(),
+        experts: 0..spec.experts,
+        patience: None,
+    };
+    share.run(layer, steps, &mut || Ok(()))
+}
+
+pub fn run(
+    mut rank: Rank<'_>,
+    workload: &Workload,
+    steps: u64,
+    pre_reduced: bool,
+) -> Result<Outcome> {
+    let stream = &rank.backend.stream()?;
+    if rank.is_alone() && !pre_reduced {
+        return on_one_device(stream, workload, steps);
+    }
+    let (hidden, tokens) = (&workload.hidden, Split::new(workload.tokens(), rank.count));
+    let spec = ExchangeSpec::new(
+        &workload.spec,
+        rank.count,
+        tokens.of(0).len().max(1),
+        hidden.cols(),
+        hidden.dtype(),
+    );
+    let exchange = rank.connect(stream, if pre_reduced { spec.pre_reduced() } else { spec })?;
+    let share = Share {
+        stream,
+        workload,
+        tokens: tokens.of(rank.index),
+        experts: spec.experts_of(rank.index),
+        patience: rank.patience(),
+    };
+    share.run(Layer::parallel(stream, exchange)?, steps, &mut || rank.start_together())
+}
+
+struct Share<'a> {
+    stream: &'a Stream,
+    workload: &'a Workload,
+    tokens: Range<usize>,
+    experts: Range<usize>,
+    patience: Option<Duration>,
+}
+
+fn weights([gate, up, down]: &[Resident; 3]) -> moeity::Result<MlpWeights<'_>> {
+    Ok(MlpWeights::new(gate.view()?, up.view()?, down.view()?))
+}
+
+impl Share<'_> {
+    fn run(
+        self,
+        mut layer: Layer,
+        steps: u64,
+        start: &mut dyn FnMut() -> Result<()>,
+    ) -> Result<Outcome> {
+        let (Self { stream, workload, .. }, backend) = (&self, self.stream.backend());
+        let resident = |tensor: &Tensor| Resident::new(stream, tensor);
+        let mlp = |mlp: &Mlp| {
+            Ok::<_, moeity::Error>([resident(&mlp.gate)?, resident(&mlp.up)?, resident(&mlp.down)?])
+        };
+        let input = resident(&workload.hidden.slice_rows(self.tokens.clone()))?;
+        let source = match &workload.gate {
+            Gate::Weights(weights) => resident(weights)?,
+            Gate::Logits(logits) => resident(&logits.slice_rows(self.tokens.clone()))?,
+        };
+        let bias = Resident::optional(stream, workload.bias.as_ref())?;
+        let shared_gate = Resident::optional(stream, workload.shared_gate.as_ref())?;
+        let shared = workload.shared.as_ref().map(mlp).transpose()?;
+        let routed = workload.experts[self.experts.clone()]
+            .iter()
+            .map(mlp)
+            .collect::<Result<Vec<_>, _>>()?;
+
+        let (input, source) = (input.view()?, source.view()?);
+        let gate = matches!(workload.gate, Gate::Weights(_))
+            .then(|| Projection::new(backend, source))
+            .transpose()?;
+        let shared_gate =
+            shared_gate.as_ref().map(|gate| Projection::new(backend, gate.view()?)).transpose()?;
+        let mut shared = shared
+            .as_ref()
+            .map(|mlp| GatedMlp::new(stream, &[weights(mlp)?], input.rows()))
+            .transpose()?;
+        let routed = routed.iter().map(weights).collect::<Result<Vec<_>, _>>()?;
+        let mut routed = GatedMlp::new(stream, &routed, layer.max_rows()?)?;
+        let shape = (input.dtype(), input.rows(), input.cols());
+        let (mut memory, mut status) =
+            (Buffer::new(stream, Buffer::bytes_for(&[shape]))?, Status::new(stream)?);
+        let [mut output] = memory.split([shape])?;
+        start()?;
+
+        let mut times = [None::<Duration>; STAGES.len()];
+        for step in 0..steps {
+            // The first step pages the weights in, so it counts only if it is the only one.
+            if step == 1 {
+                times = Default::default();
+            }
+            let mut clock = Stopwatch {
+                stream,
+                patience: self.patience,
+                last: Instant::now(),
+                times: &mut times,
+            };
+            let mut observer = |stage| clock.lap(stage);
+            let forward = match &gate {
+                Some(gate) => Forward::new(input, gate, output.reborrow()),
+                None => Forward::with_logits(input, RouteInput::new(source), output.reborrow()),
+            };
+            let forward = bias
+                .as_ref()
+                .map(Resident::view)
+                .transpose()?
+                .into_iter()
+                .fold(forward, Forward::bias);
+            let forward = shared_gate
+                .iter()
+                .fold(shared.iter_mut().fold(forward, Forward::shared), Forward::shared_gate);
+            let done =
+                layer.forward(stream, forward.status(&status).observe(&mut observer), &mut routed);
+            crate::ranks::settle(stream, &mut layer, done)?;
+        }
+        status.check()?;
+
+        let (ids, weights) = layer.routes()?;
+        let answer = Answer {
+            ids: download(stream, ids)?,
+            weights: download(stream, weights)?,
+            output: download(stream, output.as_view())?,
+        };
+        let (exchange, micros) = (layer.exchange().map(|it| &*it), |time: Duration, steps| {
+            time.as_secs_f64() * 1e6 / steps as f64
+        });
+        let size = exchange.map(|exchange| exchange.spec().size()).transpose()?;
+        let waits = |exchange: &moeity::Exchange| {
+            (0..exchange.spec().ranks())
+                .map(|peer| micros(exchange.waited_for(peer), steps))
+                .collect()
+        };
+        let figures = Figures {
+            device: Device::of(backend),
+            tokens: self.tokens.len(),
+            experts: self.experts,
+            stage_us: times.map(|time| time.map(|time| micros(time, (steps - 1).max(1)))),
+            waited_us: exchange.map_or(vec![0.0], waits),
+            rounds: exchange.map_or(1, |exchange| exchange.rounds()),
+            capacity: size.map(|size| size.capacity),
+            high_water: exchange.map(|exchange| exchange.high_water()),
+        };
+        Ok(Outcome { answer, figures })
+    }
+}
+
+/// Adds up each stage's time on the host's clock, by waiting for the stream after it.
+struct Stopwatch<'a> {
+    stream: &'a Stream,
+    patience: Option<Duration>,
+    last: Instant,
+    times: &'a mut [Option<Duration>; STAGES.len()],
+}
+
+impl Stopwatch<'_> {
+    fn lap(&mut self, stage: Stage) -> moeity::Result<()> {
+        let (runtime, raw) = (self.stream.backend().runtime(), RawStream(self.stream.handle()));
+        match self.patience {
+            None => self.stream.synchronize()?,
+            // SAFETY: the stream is live. If it stays busy, the exchange's own wait reports that.
+            Some(most) => {
+                while self.last.elapsed() < most && !unsafe { runtime.is_idle(raw) }? {
+                    std::thread::yield_now()
+                }
+            }
+        }
+        let start = std::mem::replace(&mut self.last, Instant::now());
+        for (time, _) in self.times.iter_mut().zip(STAGES).filter(|(_, known)| known.0 == stage) {
+            *time.get_or_insert_default() += self.last - start;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,110 @@
+//! What `moeity run` runs: a checkpoint's block on the user's tokens, or the built-in layer.
+
+use std::path::Path;
+
+use moeity::{Router, Spec, bf16};
+use moeity_formats::{Checkpoint, Mlp, Tensor, TensorFile};
+
+use crate::failure::Result;
+
+/// Where the router's logits come from.
+#[derive(Clone)]
+pub enum Gate {
+    /// The gate's linear layer, `[experts, hidden]`.
+    Weights(Tensor),
+    /// Recorded logits, `[tokens, experts]`.
+    Logits(Tensor),
+}
+
+#[derive(Clone)]
+pub struct Workload {
+    pub name: String,
+    pub spec: Spec,
+    pub hidden: Tensor,
+    pub gate: Gate,
+    pub bias: Option<Tensor>,
+    pub experts: Vec<Mlp>,
+    pub shared: Option<Mlp>,
+    pub shared_gate: Option<Tensor>,
+}
+
+impl Workload {
+    /// Checks all that it can before the weights, which may have to download.
+    pub fn load(model: &Path, layer: usize, input: &Path) -> Result<Self> {
+        let input = TensorFile::open(input)?;
+        let checkpoint = Checkpoint::find(model)?;
+        let config = checkpoint.config();
+        let hidden = input.floats("hidden", &[None, Some(config.row_width()?)])?;
+        let block = checkpoint.block(layer)?;
+        Ok(Self {
+            name: format!("{} layer {layer}", config.model_type),
+            spec: config.spec,
+            hidden,
+            gate: Gate::Weights(block.gate),
+            bias: block.bias,
+            experts: block.experts,
+            shared: block.shared,
+            shared_gate: block.shared_gate,
+        })
+    }
+
+    /// A real model's routing, over experts narrow enough for the simulator and the reference.
+    pub fn built_in() -> Result<Self> {
+        const TOP_K: usize = 8;
+        const HIDDEN: usize = 256;
+        const INTERMEDIATE: usize = 128;
+        let recording: &[u8] = include_bytes!("../../data/granite-logits.safetensors");
+        let logits = TensorFile::from_bytes("the built-in logits", recording)?.tensor("logits")?;
+        let mut random = fastrand::Rng::with_seed(12);
+        let mut matrix = |rows: usize, cols: usize, variance: f32| {
+            let bound = (3.0 * variance).sqrt();
+            let values = (0..rows * cols).map(|_| (2.0 * random.f32() - 1.0) * bound);
+            Tensor::new(values.map(bf16::from_f32).collect(), &[rows, cols])
+        };
+        let hidden = matrix(logits.rows(), HIDDEN, 1.0);
+        let mut linear = |outputs, inputs| matrix(outputs, inputs, 1.0 / inputs as f32);
+        let expert = |_| Mlp {
+            gate: linear(INTERMEDIATE, HIDDEN),
+            up: linear(INTERMEDIATE, HIDDEN),
+            down: linear(HIDDEN, INTERMEDIATE),
+        };
+        Ok(Self {
+            name: "router logits of granite-3.1-1b-a400m layer 12, seeded experts".to_owned(),
+            spec: Spec::new(logits.cols(), TOP_K).router(Router::softmax().renormalize()),
+            hidden,
+            experts: (0..logits.cols()).map(expert).collect(),
+            gate: Gate::Logits(logits),
+            bias: None,
+            shared: None,
+            shared_gate: None,
+        })
+    }
+
+    pub fn tokens(&self) -> usize {
+        self.hidden.rows()
+    }
+
+    /// The experts' multiply-adds for one token.
+    pub fn token_cost(&self) -> usize {
+        let cost = |mlp: &Mlp| 3 * mlp.gate.rows() * mlp.gate.cols();
+        self.spec.top_k * self.experts.first().map_or(0, cost)
+            + self.shared.as_ref().map_or(0, cost)
+    }
+
+    /// The same layer on some of the tokens.
+    pub fn with_tokens(&self, tokens: &[usize]) -> Self {
+        let gate = match &self.gate {
+            Gate::Logits(logits) => Gate::Logits(select_rows(logits, tokens)),
+            weights => weights.clone(),
+        };
+        Self { hidden: select_rows(&self.hidden, tokens), gate, ..self.clone() }
+    }
+}
+
+fn select_rows(matrix: &Tensor, rows: &[usize]) -> Tensor {
+    let mut bytes = Vec::new();
+    for &row in rows {
+        bytes.extend_from_slice(matrix.slice_rows(row..row + 1).bytes());
+    }
+    Tensor::from_bytes(bytes, matrix.dtype(), &[rows.len(), matrix.cols()])
+}

@@ -1,0 +1,70 @@
+//! `moeity size`.
+
+use std::fmt;
+use std::path::PathBuf;
+
+use moeity::{DType, ExchangeSpec};
+use moeity_formats::ModelConfig;
+use serde::Serialize;
+
+use crate::failure::Result;
+use crate::output::Output;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The model's config.json
+    #[arg(long, value_name = "FILE")]
+    config: PathBuf,
+    /// Ranks that share the experts
+    #[arg(long, value_name = "N")]
+    ranks: usize,
+    /// The most tokens that a rank sends in a step
+    #[arg(long, value_name = "N")]
+    tokens: usize,
+    /// The most rows that a rank receives in one round
+    #[arg(long, value_name = "ROWS")]
+    capacity: Option<usize>,
+    /// Receive one row for each token, instead of one for each of its experts
+    #[arg(long)]
+    by_token: bool,
+}
+
+#[derive(Serialize)]
+struct Report {
+    total_bytes: usize,
+    peer_bytes: usize,
+    workspace_bytes: usize,
+    expert_row_bytes: usize,
+    capacity: usize,
+    worst_case_rounds: usize,
+}
+
+pub fn execute(args: &Args, output: Output) -> Result<()> {
+    let config = ModelConfig::read(&args.config)?;
+    let spec =
+        ExchangeSpec::new(&config.spec, args.ranks, args.tokens, config.row_width()?, DType::BF16);
+    let spec = args.capacity.into_iter().fold(spec, ExchangeSpec::capacity);
+    let size = if args.by_token { spec.by_token() } else { spec }.size()?;
+    output.print(&Report {
+        total_bytes: size.total_bytes,
+        peer_bytes: size.peer_bytes,
+        workspace_bytes: size.workspace_bytes,
+        expert_row_bytes: size.expert_row_bytes,
+        capacity: size.capacity,
+        worst_case_rounds: size.worst_case_rounds,
+    })
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for (name, bytes) in [
+            ("peer-visible buffers", self.peer_bytes),
+            ("workspace", self.workspace_bytes),
+            ("experts' rows", self.expert_row_bytes),
+            ("total for one rank", self.total_bytes),
+        ] {
+            writeln!(f, "{name:<20} {:>10.1} MiB", bytes as f64 / f64::from(1 << 20))?;
+        }
+        writeln!(f, "capacity: {} rows; rounds at worst: {}", self.capacity, self.worst_case_rounds)
+    }
+}
