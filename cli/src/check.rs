@@ -4,6 +4,7 @@ use std::fmt;
 use std::io::{IsTerminal, Write};
 use std::time::Instant;
 
+use moeity::collective::{NcclId, nccl};
 use moeity_conformance::{Options, Target, Verdict, cases, large_cases};
 use serde::Serialize;
 
@@ -36,6 +37,8 @@ struct Report {
     device: Device,
     /// Ranks share these in turn.
     devices: usize,
+    /// Whether NCCL or RCCL carried the collectives of ranks that each had a device.
+    nccl: bool,
     seed: u64,
     random_inputs: u32,
     passed: usize,
@@ -64,6 +67,7 @@ pub fn execute(args: &Args, output: Output) -> Result<()> {
         args.backend.like(&first),
         if first.info().is_host { &["direct"][..] } else { &["direct", "graphs"] },
     );
+    let has_nccl = NcclId::new(&first).is_ok();
     let mut results = Vec::new();
     for (&mode, case) in modes.iter().flat_map(|mode| chosen.iter().map(move |case| (mode, case))) {
         progress(&format!(
@@ -77,6 +81,7 @@ pub fn execute(args: &Args, output: Output) -> Result<()> {
             Target::new(move |rank| settings.open_device(rank, 1)).options(options),
             Instant::now(),
         );
+        let target = if has_nccl { target.communicators(NcclId::new, nccl) } else { target };
         let (result, detail) = match case.run(&target) {
             Ok(Verdict::Passed) => ("passed", None),
             Ok(Verdict::Skipped(reason)) => ("skipped", Some(reason)),
@@ -98,6 +103,7 @@ pub fn execute(args: &Args, output: Output) -> Result<()> {
         platform: format!("{} {}", std::env::consts::OS, std::env::consts::ARCH),
         device: Device::of(&first),
         devices: settings.gpus()?.unwrap_or(1),
+        nccl: has_nccl,
         seed: args.seed,
         random_inputs: args.cases,
         passed,
@@ -119,10 +125,11 @@ impl fmt::Display for Report {
         let Self {
             version, platform, device, devices, seed, random_inputs, passed, failed, ..
         } = self;
+        let nccl = if self.nccl { "used" } else { "not used" };
         writeln!(f, "moeity {version} on {platform}\ndevice: {device:#}")?;
         writeln!(
             f,
-            "devices: {devices}; seed: {seed}; inputs of a random case: {random_inputs}\n"
+            "devices: {devices}; NCCL or RCCL: {nccl}; seed: {seed}; inputs of a random case: {random_inputs}\n"
         )?;
         for Case { name, mode, result, seconds, detail } in &self.cases {
             writeln!(f, "{result:<8} {mode:<7} {name:<38} {seconds:>6.1} s")?;

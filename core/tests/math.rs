@@ -12,20 +12,20 @@ struct Claim {
 }
 
 const CLAIMS: [Claim; 4] = [
-    Claim { name: "exp", ours: math::exp, exact: f64::exp, domain: [-110.0, 88.7], ulps: 9.0 },
+    Claim { name: "exp", ours: math::exp, exact: f64::exp, domain: [-110.0, 88.7], ulps: 0.94 },
     Claim {
         name: "log1p",
         ours: math::log1p,
         exact: f64::ln_1p,
         domain: [0.0, f32::MAX],
-        ulps: 9.0,
+        ulps: 0.9,
     },
     Claim {
         name: "sigmoid",
         ours: math::sigmoid,
         exact: |x| 1.0 / (1.0 + (-x).exp()),
         domain: [-110.0, 110.0],
-        ulps: 9.0,
+        ulps: 2.41,
     },
     // Lower down the softplus is subnormal, and has lost bits before its root is taken.
     Claim {
@@ -33,7 +33,7 @@ const CLAIMS: [Claim; 4] = [
         ours: math::sqrt_softplus,
         exact: |x| x.exp().ln_1p().sqrt(),
         domain: [-87.0, 110.0],
-        ulps: 9.0,
+        ulps: 1.32,
     },
 ];
 

@@ -261,8 +261,8 @@ impl Stopwatch<'_> {
         let (runtime, raw) = (self.stream.backend().runtime(), RawStream(self.stream.handle()));
         match self.patience {
             None => self.stream.synchronize()?,
-            // SAFETY: the stream is live. If it stays busy, the exchange's own wait reports that.
             Some(most) => {
+                // SAFETY: the stream is live. If it stays busy, the exchange's own wait says so.
                 while self.last.elapsed() < most && !unsafe { runtime.is_idle(raw) }? {
                     std::thread::yield_now()
                 }

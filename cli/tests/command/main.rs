@@ -2,5 +2,8 @@
 
 mod hub;
 mod mock_hub;
+mod ranks;
+mod reports;
 mod route;
+mod run;
 mod support;

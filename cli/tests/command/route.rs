@@ -1,6 +1,6 @@
 use std::fs;
 
-use moeity_core::DType;
+use moeity::DType;
 use moeity_formats::Tensor;
 use serde_json::json;
 

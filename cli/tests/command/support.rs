@@ -117,6 +117,12 @@ impl Call {
         self
     }
 
+    /// Uses the user's own hub settings and cache.
+    pub fn online(mut self) -> Self {
+        self.command.env_remove("HF_HOME").env_remove("HF_HUB_OFFLINE").envs(std::env::vars_os());
+        self
+    }
+
     fn finish(&mut self, status: i32) -> (String, String) {
         let _ = fs::remove_file(&self.result);
         let Output { status: found, stdout, stderr } = self.command.output().unwrap();

@@ -15,6 +15,14 @@ macro_rules! forward {
     };
 }
 
+/// # Safety
+///
+/// The device is current, and this thread is capturing the stream.
+unsafe fn abandon_capture(driver: &impl Driver, stream: RawStream) -> Result<()> {
+    // SAFETY: the caller's promise, and nothing else has the recording.
+    unsafe { driver.destroy_recording(driver.end_capture(stream)?) }
+}
+
 // SAFETY: each method is the driver's, and those that promise to wait call its waits.
 unsafe impl<D: Driver> Runtime for Gpu<D> {
     fn info(&self) -> &DeviceInfo {
@@ -158,7 +166,7 @@ unsafe impl<D: Driver> Runtime for Gpu<D> {
     unsafe fn begin_capture(&self, stream: RawStream) -> Result<()> {
         // SAFETY: the device is current, the stream is live, and the undoing is on this thread.
         unsafe {
-            let abandon = |driver: &D, ()| driver.destroy_recording(driver.end_capture(stream)?);
+            let abandon = |driver: &D, ()| abandon_capture(driver, stream);
             self.driver.acquire(|driver| driver.begin_capture(stream), abandon)
         }
     }
@@ -170,14 +178,21 @@ unsafe impl<D: Driver> Runtime for Gpu<D> {
     unsafe fn end_capture(&self, stream: RawStream) -> Result<RawGraph> {
         // SAFETY: the device is current, and nothing else has the recording or the graph.
         unsafe {
+            let mut has_tried = false;
             let make = |driver: &D| {
+                has_tried = true;
                 let recording = driver.end_capture(stream)?;
                 let graph = driver.instantiate(recording);
                 let destroyed = driver.destroy_recording(recording);
                 let graph = graph?;
                 destroyed.map(|()| graph).inspect_err(|_| _ = driver.destroy_graph(graph))
             };
-            self.driver.acquire(make, |driver, graph| driver.destroy_graph(graph))
+            let graph = self.driver.acquire(make, |driver, graph| driver.destroy_graph(graph));
+            if !has_tried {
+                // A stream that is left capturing could never be waited for again.
+                let _ = self.driver.within(|driver| abandon_capture(driver, stream));
+            }
+            graph
         }
     }
 

@@ -12,7 +12,9 @@ use crate::Phase;
 use crate::host::flags::Backoff;
 
 /// The ticket of a rank that nobody should wait for.
-const GONE: u64 = u64::MAX;
+const GONE: u64 = u64::MAX - 1;
+/// The ticket of a rank whose device will tell the others of a failure, so they need wait for none.
+const FAILING: u64 = u64::MAX;
 /// Bits of a ticket that count handshakes within a step.
 const STEP_SHIFT: u32 = 24;
 const LAST_IN_STEP: u64 = (1 << STEP_SHIFT) - 1;
@@ -57,9 +59,10 @@ impl Meeting {
     }
 
     /// Waits for the neighbours' signals, and says whether they came in time.
-    pub fn wait(&mut self, round: usize, phase: Phase, patience: Duration) -> bool {
+    pub fn wait(&self, round: usize, phase: Phase, patience: Duration) -> bool {
         let (ticket, mut backoff) = (self.ticket(round, phase), Backoff::start());
-        while self.neighbours.iter().any(|other| other.ticket.load(Ordering::Acquire) < ticket) {
+        let tickets = || self.neighbours.iter().map(|other| other.ticket.load(Ordering::Acquire));
+        while tickets().any(|theirs| theirs < ticket) && tickets().all(|theirs| theirs != FAILING) {
             if backoff.waited() > patience {
                 return false;
             }
@@ -70,7 +73,13 @@ impl Meeting {
 
     /// Stops meeting for good: the host cannot count the replays of a graph.
     pub fn leave(&mut self) {
-        self.own.ticket.store(GONE, Ordering::Release);
+        self.own.ticket.fetch_max(GONE, Ordering::Release);
+        self.neighbours.clear();
+    }
+
+    /// Leaves, once the kernel that will fail the exchange is queued.
+    pub fn fail(&mut self) {
+        self.own.ticket.store(FAILING, Ordering::Release);
         self.neighbours.clear();
     }
 }

@@ -154,7 +154,7 @@ impl Exchange {
         let call = Handshake { phase, abandons: true, ..QUIET };
         // SAFETY: abandoning touches only our state and our flags, and fits anywhere in the order.
         let _ = unsafe { self.ops().handshake(stream.raw, &self.memory.wiring, &call) };
-        self.meeting.leave();
+        self.meeting.fail();
         self.is_mid_step = false;
     }
 
@@ -181,11 +181,14 @@ impl Exchange {
         }
         if call.waits {
             // The device gets the last quarter of the deadline, to see for itself who is missing.
-            if !self.meeting.wait(call.round, call.phase, wiring.deadline / 4 * 3) {
+            let have_met = self.meeting.wait(call.round, call.phase, wiring.deadline / 4 * 3);
+            if !have_met {
                 wiring.deadline /= 4;
-                self.meeting.leave();
             }
             self.ops().handshake(stream.raw, &wiring, &Handshake { signals: false, ..call })?;
+            if !have_met {
+                self.meeting.fail();
+            }
         }
         Ok(())
     }

@@ -77,12 +77,21 @@ impl Target {
         Self { options, ..self }
     }
 
-    /// Takes the communicators of some ranks from a real library, which graphs can capture. By
-    /// default their bytes go through the host's memory.
-    pub fn communicators(
+    /// Takes communicators from a real library wherever each rank has a device of its own: one rank
+    /// `start`s a group, and each `join`s it. Otherwise bytes go through the host's memory.
+    pub fn communicators<Id: Sync + 'static>(
         self,
-        group: impl Fn(&[Backend]) -> Result<Vec<Communicator>> + Send + Sync + 'static,
+        start: fn(&Backend) -> Result<Id>,
+        join: fn(&Backend, &Id, usize, usize) -> Result<Communicator>,
     ) -> Self {
+        let group = move |backends: &[Backend]| {
+            let id = start(&backends[0])?;
+            crate::ranks::on_threads(backends, |rank, backend| {
+                join(backend, &id, rank, backends.len())
+            })
+            .into_iter()
+            .collect()
+        };
         Self { group: Some(Arc::new(group)), ..self }
     }
 

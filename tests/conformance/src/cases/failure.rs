@@ -142,12 +142,16 @@ fn lose_second_round(context: &Context, deadline: Duration) -> Checked {
 pub fn silent_rank(context: &Context) -> Checked {
     // A busy machine must not make a live rank miss it.
     let deadline = Duration::from_secs(2);
-    let results =
-        on_threads([Phase::Counts, Phase::Rows, Phase::Returns], |_, phase| match phase {
-            Phase::Rows => lose_second_round(context, deadline),
-            _ => lose_rank(context, phase, deadline, false),
-        });
-    results.into_iter().collect()
+    let phases = [Phase::Counts, Phase::Rows, Phase::Returns];
+    let lose = |&phase: &Phase| match phase {
+        Phase::Rows => lose_second_round(context, deadline),
+        _ => lose_rank(context, phase, deadline, false),
+    };
+    match context.device.backend().info().backend {
+        // On a card, one exchange's long wait would hold up the others.
+        "cuda" | "rocm" => each(phases, lose),
+        _ => on_threads(&phases, |_, phase| lose(phase)).into_iter().collect(),
+    }
 }
 
 pub fn abandoned_step(context: &Context) -> Checked {

@@ -48,6 +48,12 @@ pub fn streams(context: &Context, ranks: usize) -> Result<Vec<Stream>> {
     (0..ranks).map(|rank| context.target.open(rank)?.stream()).collect()
 }
 
+/// Whether each rank has a device of its own. They take the devices in turn.
+fn are_apart(streams: &[Stream]) -> bool {
+    let ordinal = |stream: &Stream| stream.backend().info().ordinal;
+    streams[1..].iter().all(|stream| ordinal(stream) != ordinal(&streams[0]))
+}
+
 /// Connects over peer memory, with each rank's own spec.
 pub fn connect(streams: &[Stream], spec: impl Fn(usize) -> ExchangeSpec) -> Result<Vec<Rank>> {
     let endpoints =
@@ -68,8 +74,8 @@ pub fn connect_over(
 ) -> Result<Vec<Result<Rank>>> {
     let backends: Vec<Backend> = streams.iter().map(|stream| stream.backend().clone()).collect();
     let group = match &context.target.group {
-        Some(group) => group(&backends)?,
-        None => channels::group(streams.len()),
+        Some(group) if are_apart(streams) => group(&backends)?,
+        _ => channels::group(streams.len()),
     };
     Ok(on_threads(streams, |rank, stream| {
         Ok(Rank {
@@ -107,9 +113,8 @@ impl Setup {
         let streams = streams(context, self.ranks)?;
         let mut ranks = setup.connect(context, &streams)?;
         // Graphs on one card may share a hardware queue, and our channels cannot be captured.
-        let ordinal = |rank: usize| streams[rank].backend().info().ordinal;
         let can_capture = context.device.graphs
-            && (1..self.ranks).all(|rank| ordinal(rank) != ordinal(0))
+            && are_apart(&streams)
             && (matches!(self.transport, Transport::Threads | Transport::Processes)
                 || context.target.group.is_some());
         let mut all = Vec::new();

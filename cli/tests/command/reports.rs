@@ -1,0 +1,78 @@
+//! `size`, `check` and `bench`.
+
+use crate::support::*;
+
+#[test]
+fn size_gives_one_ranks_memory_and_its_parts() {
+    let sandbox = Sandbox::new();
+    std::fs::write(
+        sandbox.path("config.json"),
+        "\u{feff}{\"model_type\": \"deepseek_v3\", \"hidden_size\": 7168.0,\r\n\"n_routed_experts\": 256, \
+         \"num_experts_per_tok\": 8, \"n_group\": 8, \"topk_group\": 4, \"routed_scaling_factor\": 2.5}",
+    )
+    .unwrap();
+    let call = |flags| sandbox.moeity("size --json --config config.json").words(flags);
+    let size = call("--ranks 32 --tokens 4096 --capacity 40960").succeeds().json();
+    let bytes = |key: &str| size[key].as_u64().unwrap();
+    assert_eq!(
+        bytes("total_bytes"),
+        bytes("peer_bytes") + bytes("workspace_bytes") + bytes("expert_row_bytes")
+    );
+    assert_eq!((bytes("total_bytes") >> 20, bytes("worst_case_rounds")), (1572, 26));
+    // Far more than the machine has, since nothing is allocated.
+    assert!(
+        call("--ranks 1024 --tokens 200000 --capacity 2000000000").succeeds().json()["total_bytes"]
+            .as_u64()
+            > Some(1 << 45)
+    );
+    call("--ranks 0 --tokens 1").fails(2, &["`ranks` must be at least 1"]);
+    call("--ranks 1024 --tokens 9999999999999999").fails(2, &["above the limit"]);
+    call("--ranks 2 --tokens 1 --capacity 0").fails(2, &["`capacity` must be at least 1"]);
+}
+
+#[test]
+fn check_names_the_device_and_each_case() {
+    let sandbox = Sandbox::new();
+    let report = sandbox.moeity("check --json --backend sim64 --only one_expert").succeeds().json();
+    let cases =
+        report["cases"].as_array().unwrap().iter().map(|case| {
+            ["mode", "name", "result"].map(|key| case[key].as_str().unwrap()).join(" ")
+        });
+    let expected = ["direct broke", "direct exchange", "graphs broke", "graphs exchange"]
+        .map(|it| format!("{it}::one_expert passed"));
+    assert_eq!(
+        (Vec::from_iter(cases), &report["device"]["target"]),
+        (expected.into(), &"64 lanes".into())
+    );
+    let text = sandbox.moeity("check --backend cpu --only fp8 --threads 3").succeeds().stdout;
+    assert!(text.contains("3 threads") && text.ends_with("3 passed, 0 failed\n"), "{text}");
+    sandbox.moeity("check --only nonsense").fails(2, &["no case has `nonsense`"]);
+}
+
+#[test]
+fn bench_gives_a_limit_where_there_is_one() {
+    for (backend, with_limits) in [("cpu", 4), ("sim32", 2)] {
+        let report = Sandbox::new()
+            .moeity("bench --json --small")
+            .flag("--backend", backend)
+            .succeeds()
+            .json();
+        let results = report["results"].as_array().unwrap();
+        assert!(results.iter().all(|it| it["backend"] == backend
+            && it["median_us"].is_f64()
+            && it["name"].is_string()));
+        let limits = |is_given| {
+            results.iter().filter(|it| it.get("limit_us").unwrap().is_f64() == is_given).count()
+        };
+        assert_eq!((limits(true), limits(false)), (with_limits, 10 - with_limits));
+    }
+}
+
+#[test]
+fn a_missing_runtime_is_named() {
+    let sandbox = Sandbox::new();
+    let call = sandbox
+        .moeity("run --backend rocm --output out/result")
+        .env("MOEITY_HIP", sandbox.path("absent.so"));
+    call.fails(1, &["the rocm backend is unavailable", "absent.so"]);
+}

@@ -1,0 +1,125 @@
+//! Stream capture and graphs.
+
+use std::thread::{self, ThreadId};
+
+use crate::queue::Work;
+use crate::state::State;
+use crate::stream::Kind;
+use crate::{Handle, Out, Refusal, Result, Status};
+
+const GLOBAL: u32 = 0;
+const RELAXED: u32 = 2;
+
+pub(crate) struct Capture {
+    thread: ThreadId,
+    mode: u32,
+    /// `None` once a forbidden call has invalidated the capture.
+    work: Option<Vec<Work>>,
+}
+
+impl Capture {
+    pub fn add(&mut self, work: Work) -> Result {
+        self.work.as_mut().ok_or_else(invalidated)?.push(work);
+        Ok(())
+    }
+
+    pub fn invalidate(&mut self) -> Refusal {
+        self.work = None;
+        Status::CaptureUnsupported.because("a capture forbids this call")
+    }
+}
+
+fn invalidated() -> Refusal {
+    Status::CaptureInvalidated.because("an earlier call invalidated the capture")
+}
+
+#[derive(Clone)]
+pub(crate) struct Graph {
+    pub context: Handle,
+    work: Vec<Work>,
+}
+
+impl State {
+    /// Starts capturing a stream.
+    pub fn begin_capture(&mut self, stream: Handle, mode: u32) -> Result {
+        let stream = self.resolve_stream(stream)?;
+        let stream = self.streams.get(stream)?;
+        Status::InvalidValue.unless(mode <= RELAXED, "an unknown mode")?;
+        Status::CaptureUnsupported.unless(stream.kind != Kind::Legacy, "the legacy stream")?;
+        Status::IllegalState.unless(stream.capture.is_none(), "it is capturing already")?;
+        let thread = thread::current().id();
+        stream.capture = Some(Capture { thread, mode, work: Some(Vec::new()) });
+        Ok(())
+    }
+
+    /// 0 if the stream is not capturing, 1 if it is, and 2 if its capture is invalid.
+    pub fn capture_status(&mut self, stream: Handle) -> Result<u32> {
+        let stream = self.resolve_stream(stream)?;
+        let capture = self.streams.get(stream)?.capture.as_ref();
+        Ok(capture.map_or(0, |capture| if capture.work.is_some() { 1 } else { 2 }))
+    }
+
+    /// Ends a capture, and stores its graph, or null on failure.
+    pub fn end_capture(&mut self, stream: Handle, out: Out<Handle>) -> Result {
+        out.set(0)?;
+        let stream = self.resolve_stream(stream)?;
+        let stream = self.streams.get(stream)?;
+        Status::IllegalState.unless(stream.capture.is_some(), "the stream is not capturing")?;
+        let may_end = |it: &mut Capture| it.mode == RELAXED || it.thread == thread::current().id();
+        let capture = stream.capture.take_if(may_end);
+        let capture = capture.ok_or_else(|| Status::CaptureWrongThread.because("another began"))?;
+        let graph = Graph { context: stream.context, work: capture.work.ok_or_else(invalidated)? };
+        if self.thread().is_failing { Ok(()) } else { out.set(self.graphs.add(graph)) }
+    }
+
+    /// The rule for the calls that `cuda.h` calls potentially unsafe.
+    pub(crate) fn refuse_during_capture(&mut self) -> Result {
+        let thread = thread::current().id();
+        self.invalidate_captures(|_, capture| {
+            capture.mode == GLOBAL || (capture.mode != RELAXED && capture.thread == thread)
+        })
+    }
+
+    /// Refuses if there is a capture, in some context, that the call conflicts with.
+    pub(crate) fn invalidate_captures(
+        &mut self,
+        conflicts: impl Fn(Handle, &Capture) -> bool,
+    ) -> Result {
+        let mut result = Ok(());
+        for stream in self.streams.values_mut() {
+            if let Some(capture) = &mut stream.capture
+                && conflicts(stream.context, capture)
+            {
+                result = Err(capture.invalidate());
+            }
+        }
+        result
+    }
+
+    /// Makes an executable copy of a graph.
+    pub fn instantiate(&mut self, graph: Handle, flags: u64) -> Result<Handle> {
+        self.current()?;
+        Status::InvalidValue.unless(flags == 0, "flags that are not modelled")?;
+        let graph = self.graphs.get(graph)?.clone();
+        Ok(self.executables.add(graph))
+    }
+
+    /// Queues an executable graph, with the arguments that were captured.
+    pub fn launch_graph(&mut self, executable: Handle, stream: Handle) -> Result {
+        let stream = self.resolve_stream(stream)?;
+        let Graph { context, work } = self.executables.get(executable)?.clone();
+        let is_own = context == self.streams.get(stream)?.context;
+        Status::InvalidHandle.unless(is_own, "the graph and the stream are of two contexts")?;
+        work.into_iter().try_for_each(|work| self.submit(stream, work))
+    }
+
+    /// Destroys a graph, but not its executable copies.
+    pub fn destroy_graph(&mut self, graph: Handle) -> Result {
+        self.graphs.remove(graph)
+    }
+
+    /// Destroys an executable graph.
+    pub fn destroy_executable(&mut self, executable: Handle) -> Result {
+        self.executables.remove(executable)
+    }
+}

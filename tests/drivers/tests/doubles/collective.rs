@@ -1,0 +1,88 @@
+//! NCCL and RCCL, beyond what the conformance suite shows.
+
+use std::sync::Barrier;
+use std::thread;
+use std::time::Duration;
+
+use moeity::collective::{NcclId, nccl, nccl_borrowed};
+use moeity::{Error, Exchange, ExchangeSpec, Transport};
+
+use crate::*;
+
+fn on_two_devices<R: Send>(
+    double: &Double,
+    work: impl Fn(usize, &Stream, &NcclId) -> R + Sync,
+) -> [R; 2] {
+    let streams = [0, 1].map(|ordinal| double.open(ordinal).unwrap().stream().unwrap());
+    let (id, work, streams) = (&NcclId::new(streams[0].backend()).unwrap(), &work, &streams);
+    thread::scope(|scope| {
+        [0, 1]
+            .map(|rank| scope.spawn(move || work(rank, &streams[rank], id)))
+            .map(|it| it.join().unwrap())
+    })
+}
+
+fn exchange(transport: Transport) -> ExchangeSpec {
+    ExchangeSpec::new(&spec(), 2, TOKENS, HIDDEN, F32).transport(transport)
+}
+
+#[test]
+#[ignore = "needs the doubles"]
+fn an_engines_communicator_works_and_outlives_us() {
+    on_each_double(|double| {
+        double.cleanly(|| {
+            on_two_devices(double, |rank, stream, id| {
+                #[repr(C)]
+                struct Id([u8; 128]);
+                let (backend, mut handle) = (stream.backend(), 0);
+                // SAFETY: that is its type, and the communicator is destroyed after our last use.
+                let group = unsafe {
+                    let join = double
+                        .function::<unsafe extern "C" fn(*mut u64, i32, Id, i32) -> i32>(
+                            "ncclCommInitRank",
+                        );
+                    let mut work = || {
+                        assert_eq!(join(&mut handle, 2, Id(id.0), rank as i32), 0);
+                        Ok(())
+                    };
+                    backend.runtime().with_device(&mut work).unwrap();
+                    let error = nccl_borrowed(&double.open(2).unwrap(), handle).unwrap_err();
+                    assert!(error.to_string().contains("not 2"), "{error}");
+                    nccl_borrowed(backend, handle).unwrap()
+                };
+                for transport in [Transport::Collective, Transport::PaddedCollective] {
+                    let mut layer = Layer::parallel(
+                        stream,
+                        Exchange::over(stream, &exchange(transport), &group).unwrap(),
+                    )
+                    .unwrap();
+                    assert_eq!(output_of(stream, &mut layer, 1).unwrap(), expected());
+                }
+                drop(group);
+                assert_eq!(raw!(double, "ncclCommDestroy" | "ncclCommDestroy"(handle)), 0);
+            });
+        });
+    });
+}
+
+#[test]
+#[ignore = "needs the doubles"]
+fn a_silent_rank_is_an_error_and_its_peers_kernels_are_aborted() {
+    on_each_double(|double| {
+        for transport in [Transport::Collective, Transport::PaddedCollective] {
+            let end = Barrier::new(2);
+            double.cleanly(|| {
+                let [survivor, _] = on_two_devices(double, |rank, stream, id| {
+                    let (group, spec) = (nccl(stream.backend(), id, rank, 2)?, exchange(transport).deadline(Duration::from_secs(2)));
+                    let mut layer = Layer::parallel(stream, Exchange::over(stream, &spec, &group)?)?;
+                    let results = (rank == 0).then(|| [(); 2].map(|()| output_of(stream, &mut layer, 1)));
+                    end.wait();
+                    Ok::<_, Error>(results)
+                });
+                let [first, second] = survivor.unwrap().unwrap();
+                assert!(matches!(&first, Err(Error::Collective { reason, .. }) if reason.contains("deadline")), "{first:?}");
+                assert_eq!(second, first);
+            });
+        }
+    });
+}

@@ -1,0 +1,157 @@
+//! The one-call layer.
+
+mod common;
+
+use common::*;
+use moeity::backend::{Cpu, InstructionSet, reference};
+use moeity::{
+    DType, Error, ExchangeSpec, ExpertBatch, Forward, Layer, Layout, Spec, Stage, Stream, View,
+    ViewMut,
+};
+
+const LARGEST: moeity::Shape = (DType::F32, TOKENS, HIDDEN);
+
+fn output_of(stream: &Stream, layout: Layout, tokens: usize) -> Vec<f32> {
+    let (mut layer, mut output) =
+        (Layer::local(stream, &spec(), layout, LARGEST).unwrap(), vec![0.0; tokens * HIDDEN]);
+    let max_rows = layer.max_rows().unwrap();
+    Model::new().block(stream, 0..EXPERTS, max_rows).pass(stream, &mut layer, &mut output).unwrap();
+    output
+}
+
+fn cpu(threads: usize) -> Stream {
+    Cpu::new().threads(threads).backend().unwrap().stream().unwrap()
+}
+
+#[test]
+fn the_cpu_has_the_same_bits_with_any_instruction_set_threads_layout_and_batch() {
+    let expected = output_of(&cpu(1), Layout::sorted(), TOKENS);
+    assert!(expected.iter().all(|x| x.is_finite() && *x != 0.0));
+    let layouts =
+        [Layout::aligned(16), Layout::aiter(32), Layout::contiguous(5), Layout::masked(TOKENS)];
+    for set in InstructionSet::available() {
+        for (layout, (threads, tokens)) in
+            layouts.into_iter().zip([(1, 1), (2, TOKENS), (3, 17), (7, TOKENS)])
+        {
+            let stream = Cpu::new()
+                .instruction_set(set)
+                .threads(threads)
+                .backend()
+                .unwrap()
+                .stream()
+                .unwrap();
+            assert!(
+                output_of(&stream, layout, tokens) == expected[..tokens * HIDDEN],
+                "{set}, {layout:?}"
+            );
+        }
+    }
+}
+
+#[test]
+fn ranks_with_uneven_batches_have_the_bits_of_one_device() {
+    let (expected, model, streams) =
+        (output_of(&cpu(2), Layout::sorted(), TOKENS), Model::new(), [1, 2, 1].map(cpu));
+    let exchange = ExchangeSpec::new(&spec(), 3, TOKENS, HIDDEN, DType::F32)
+        .capacity(50)
+        .layout(Layout::contiguous(8));
+    std::thread::scope(|scope| {
+        for (rank, mut layer) in parallel(&streams, &exchange).into_iter().enumerate() {
+            let (stream, model, expected) = (&streams[rank], &model, &expected);
+            scope.spawn(move || {
+                let mut output = vec![0.0; [TOKENS, 0, 5][rank] * HIDDEN];
+                let mut block =
+                    model.block(stream, exchange.experts_of(rank), layer.max_rows().unwrap());
+                block.pass(stream, &mut layer, &mut output).unwrap();
+                assert!(output == expected[..output.len()]);
+            });
+        }
+    });
+}
+
+#[test]
+fn an_engines_own_experts_get_a_whole_index_and_the_stages_are_told_in_order() {
+    let (stream, model) = (&reference().stream().unwrap(), Model::new());
+    let (block, mut output) = (model.block(stream, 0..0, 0), vec![0.0_f32; 2 * HIDDEN]);
+    let mut layer = Layer::local(stream, &spec(), Layout::aligned(4), LARGEST).unwrap();
+    let mut each_gives_its_id = |stream: &Stream, mut batch: ExpertBatch<'_>| {
+        let index = batch.index();
+        assert!(
+            [index.indices, index.block_experts, index.row_weights, index.total]
+                .iter()
+                .all(Option::is_some)
+        );
+        for (row, id) in stream.read::<i32>(index.row_experts.unwrap())?.into_iter().enumerate() {
+            batch.output().host_row_mut(row)?.fill(id as f32);
+        }
+        Ok(())
+    };
+    let mut stages = Vec::new();
+    let mut observer = |stage| {
+        stages.push(stage);
+        Ok(())
+    };
+    let forward = Forward::new(
+        block.input.slice_rows(0..2).unwrap(),
+        &block.gate,
+        ViewMut::new(&mut output, 2, HIDDEN).unwrap(),
+    );
+    layer.forward(stream, forward.observe(&mut observer), &mut each_gives_its_id).unwrap();
+    assert_eq!(
+        stages,
+        [Stage::Gate, Stage::Route, Stage::Dispatch, Stage::Experts, Stage::Combine]
+    );
+
+    let (ids, weights) = layer.routes().unwrap();
+    for token in 0..2 {
+        let slots =
+            ids.host_row::<i32>(token).unwrap().iter().zip(weights.host_row::<f32>(token).unwrap());
+        let sum = slots.fold(0.0, |sum, (&id, weight)| weight.mul_add(id as f32, sum));
+        assert_eq!(output[token * HIDDEN..][..HIDDEN], [sum; HIDDEN]);
+    }
+}
+
+#[test]
+fn the_shares_of_an_expert_map_add_up() {
+    let (stream, model) = (&cpu(1), Model::new());
+    let share = |experts: std::ops::Range<usize>| {
+        let map: Vec<i32> = (0..EXPERTS)
+            .map(|id| if experts.contains(&id) { (id - experts.start) as i32 } else { -1 })
+            .collect();
+        let mut layer =
+            Layer::local(stream, &spec().local_experts(experts.len()), Layout::sorted(), LARGEST)
+                .unwrap();
+        let (mut block, mut output) =
+            (model.block(stream, experts, 3 * TOKENS), vec![0.0_f32; TOKENS * HIDDEN]);
+        let forward = Forward::new(
+            block.input,
+            &block.gate,
+            ViewMut::new(&mut output, TOKENS, HIDDEN).unwrap(),
+        );
+        layer.forward(stream, forward.expert_map(View::vector(&map)), &mut block.experts).unwrap();
+        output
+    };
+    let (low, high, whole) = (share(0..3), share(3..EXPERTS), share(0..EXPERTS));
+    assert!(low != whole && high != whole);
+    assert!((0..whole.len()).all(|i| (low[i] + high[i] - whole[i]).abs() < 1e-6));
+}
+
+#[test]
+fn a_pass_that_does_not_fit_is_refused() {
+    let (stream, model) = (&cpu(1), Model::new());
+    let mut block = model.block(stream, 0..EXPERTS, 3 * TOKENS);
+    let mut pass = |largest| {
+        block.pass(
+            stream,
+            &mut Layer::local(stream, &spec(), Layout::sorted(), largest)?,
+            &mut [0.0; 4 * HIDDEN],
+        )
+    };
+    assert!(matches!(pass((DType::F32, 3, HIDDEN)), Err(Error::Limit { value: 4, limit: 3, .. })));
+    assert!(matches!(pass((DType::BF16, 4, HIDDEN)), Err(Error::DType { argument: "input", .. })));
+    assert!(matches!(pass((DType::F32, 4, 8)), Err(Error::Shape { argument: "input", .. })));
+    assert!(matches!(pass((DType::I32, 4, HIDDEN)), Err(Error::DType { argument: "largest", .. })));
+    assert!(matches!(pass((DType::F32, usize::MAX, HIDDEN)), Err(Error::Limit { .. })));
+    let error = Layer::local(stream, &Spec::new(8, 2), Layout::sorted(), LARGEST).unwrap_err();
+    assert_eq!(error.to_string(), "`spec` has no router");
+}
