@@ -81,7 +81,7 @@ MO_INLINE void receive(const InboxArgs& a) {
         copy_to_rows(row_at(w.inbox, record), a.rows, share, a.columns, a.is_wide, rows_of_record(w), row_at_slot,
                      a.weighs_rows, weight_at_slot);
         if (share.begin != 0) return;
-        index_record(a, header);
+        index_record(afresh(a), header);
         if (a.scales.columns) carry_scales(row_at(w.inbox_scales, record), a.scales, rows_of_record(w), row_at_slot);
     });
 }

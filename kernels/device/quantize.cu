@@ -84,9 +84,9 @@ MO_INLINE void permute_to_fp8(const PermuteArgs& a) {
     const Share share = wave_share(a.tiling, a.columns);
     for (u32 token = share.first_row; token < a.input.count; token += share.step) {
         if (a.is_wide) {
-            quantize_row<true>(a, share, token, row_at(a.input, token));
+            quantize_row<true>(afresh(a), share, token, row_at(a.input, token));
         } else {
-            quantize_row<false>(a, share, token, row_at(a.input, token));
+            quantize_row<false>(afresh(a), share, token, row_at(a.input, token));
         }
     }
 }

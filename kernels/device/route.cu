@@ -132,14 +132,14 @@ MO_INLINE void choose(const RouteArgs& a, u32 token, Slots& slots) {
     if (a.has_given_ids) {
         take_given_ids(a, token, slots);
     } else {
-        if (!a.ranks_by_logit) rank_by_score(a, softmax, keys);
+        if (!a.ranks_by_logit) rank_by_score(afresh(a), softmax, keys);
         MO_NO_UNROLL for (u32 slot = 0; slot < a.top_k; ++slot) {
             const Best best = take_best(keys);
             const bool mixes = a.score == SPARSE_MIXER;
             set_slot(slots, slot, best.index, mixes ? sparse_mixer_weight(a.jitter, best, keys) : 0.0f);
         }
     }
-    if (a.score != SPARSE_MIXER) weigh(a, logits, softmax, slots);
+    if (a.score != SPARSE_MIXER) weigh(afresh(a), logits, softmax, slots);
 }
 
 template <u32 N>
@@ -189,7 +189,7 @@ MO_INLINE void route(const RouteArgs& a) {
     const u32 begin = block_index() * a.block_run;
     const u32 end = lesser(begin + a.block_run, a.logits.count);
     for (u32 token = begin + thread_index() / TEAM; token < end; token += block_threads() / TEAM) {
-        route_token<N>(a, token);
+        route_token<N>(afresh(a), token);
     }
     if (a.expert_capacity != NONE) {
         sync_block();
@@ -199,7 +199,7 @@ MO_INLINE void route(const RouteArgs& a) {
     }
     if (a.sorts) {
         sync_block();
-        sort(a.sort);
+        sort(afresh(a.sort));
     }
 }
 

@@ -9,16 +9,17 @@ struct Best {
 // Removes the largest key, the first among equals.
 template <u32 N>
 MO_INLINE Best take_best(u32 (&keys)[N]) {
-    u32 own = keys[0], own_index = team_lane();
+    u32 own = keys[0], own_row = 0;
     MO_UNROLL for (u32 j = 1; j < N; ++j) {
         if (keys[j] > own) {
             own = keys[j];
-            own_index = j * TEAM + team_lane();
+            own_row = j;
         }
     }
     const u32 key = team_max(own);
-    const u32 index = ~team_max(own == key ? ~own_index : 0);
-    MO_UNROLL for (u32 j = 0; j < N; ++j) keys[j] = index == j * TEAM + team_lane() ? 0 : keys[j];
+    const u32 index = ~team_max(own == key ? ~(own_row * TEAM + team_lane()) : 0);
+    const u32 taken_row = index % TEAM == team_lane() ? index / TEAM : NONE;
+    MO_UNROLL for (u32 j = 0; j < N; ++j) keys[j] = taken_row == j ? 0 : keys[j];
     return {index, key};
 }
 

@@ -152,13 +152,13 @@ MO_INLINE void send(const SendArgs& a) {
     const Share share = wave_share(a.tiling, a.row_bytes);
     Trip* trips = reinterpret_cast<Trip*>(shared_memory()) + wave_in_block() * w.slots;
     for (u32 token = share.first_row; token < a.rows.count; token += share.step) {
-        list_trips(a, token, trips, share.begin == 0);
+        list_trips(afresh(a), token, trips, share.begin == 0);
         spread(a.is_wide, row_at(a.rows, token), share.begin, share.end, w.slots, [&](u32 slot) {
             return trips[slot].row_to ? global_bytes(reinterpret_cast<u64>(trips[slot].row_to)) : nullptr;
         });
         if (share.begin != 0) continue;
-        write_headers(a, token, trips);
-        if (a.scale_bytes) send_scales(a, token, trips);
+        write_headers(afresh(a), token, trips);
+        if (a.scale_bytes) send_scales(afresh(a), token, trips);
     }
     if (has_flags(w)) fence_system();
 }

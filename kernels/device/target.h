@@ -31,7 +31,8 @@ MO_INLINE u8* global_bytes(u64 address) { return reinterpret_cast<u8*>(address);
 #elif defined(__CUDA_ARCH__)
 
 #define MO_INLINE __device__ __forceinline__
-#define MO_KERNEL(threads) extern "C" __global__ __launch_bounds__(threads)
+// Without the 1, ptxas spills registers to reach the next step of occupancy.
+#define MO_KERNEL(threads) extern "C" __global__ __launch_bounds__(threads, 1)
 #define MO_UNROLL _Pragma("unroll")
 #define MO_NO_UNROLL _Pragma("unroll 1")
 
@@ -141,6 +142,20 @@ MO_INLINE u32* shared_memory() { return dynamic_shared; }
 
 MO_INLINE u8* global_bytes(u64 address) {
     return (u8*)reinterpret_cast<__attribute__((address_space(1))) u8*>(address);
+}
+
+// Scalar registers are few. A kernel's argument by value would all be loaded at the start, and what
+// a loop derives from it hoisted out. These leave it in its constant memory until it is used.
+#define MO_LEAVES_ARGUMENTS
+template <class T>
+using Constant = const __attribute__((address_space(4))) T*;
+template <class T>
+MO_INLINE const T& argument(const T&) { return *(const T*)(Constant<T>)__builtin_amdgcn_kernarg_segment_ptr(); }
+template <class T>
+MO_INLINE const T& afresh(const T& part_of_argument) {
+    auto at = (Constant<T>)&part_of_argument;
+    asm volatile("" : "+s"(at));
+    return *(const T*)at;
 }
 
 MO_INLINE void sync_block() {

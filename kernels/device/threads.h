@@ -13,6 +13,13 @@ MO_INLINE u32 thread_in_grid() { return block_index() * block_threads() + thread
 MO_INLINE u32 grid_threads() { return grid_blocks() * block_threads(); }
 MO_INLINE u64 earlier_lanes() { return (u64(1) << wave_lane()) - 1; }
 
+#ifndef MO_LEAVES_ARGUMENTS
+template <class T>
+MO_INLINE const T& argument(const T& by_value) { return by_value; }
+template <class T>
+MO_INLINE const T& afresh(const T& part_of_argument) { return part_of_argument; }
+#endif
+
 #ifndef MO_HAS_TEAM_MAX
 MO_INLINE u32 team_max(u32 x) {
     x = greater(x, team_swap<16>(x));

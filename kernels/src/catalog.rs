@@ -204,7 +204,7 @@ pub fn source(kernels: &[Kernel]) -> String {
         let _ = writeln!(
             text,
             "MO_KERNEL({max_threads}) void {name}(const mo::{argument_type} args) \
-             {{ mo::{function}(args); }}"
+             {{ mo::{function}(mo::argument(args)); }}"
         );
     }
     text
