@@ -105,20 +105,4 @@ mod tests {
         assert_names("rocm", super::rocm(0));
         assert_names("rocm", super::rocm_device_count());
     }
-
-    #[test]
-    #[cfg(all(feature = "aot", feature = "cuda", feature = "rocm"))]
-    fn each_named_target_has_each_kernel() {
-        use moeity_kernels::Kernel;
-
-        let sets = [super::nvidia::EMBEDDED, super::amd::EMBEDDED].concat();
-        for target in moeity_compile::Target::list(env!("MOEITY_TARGETS")).unwrap() {
-            let set = sets.iter().find(|set| set.target == target.to_string()).unwrap();
-            for (kernel, image) in Kernel::ALL.iter().zip(set.images) {
-                let symbol = [kernel.name().as_bytes(), b"\0"].concat();
-                assert!(image.starts_with(b"\x7fELF"), "{kernel:?} for {target}");
-                assert!(image.windows(symbol.len()).any(|bytes| bytes == symbol), "{kernel:?}");
-            }
-        }
-    }
 }

@@ -1,5 +1,9 @@
 #![doc = include_str!("../README.md")]
 
+#[cfg(doctest)]
+#[doc = concat!(include_str!("../docs/embedding.md"), include_str!("../docs/exchange.md"))]
+struct Manual;
+
 pub mod backend;
 pub mod collective;
 mod gpu;

@@ -16,7 +16,7 @@ use moeity_core::math::fold;
 use moeity_core::ops::{Address, Matrix};
 
 use crate::rows;
-use crate::simd::{LINE, MAX_LANES, Simd};
+use crate::simd::{LINE, MAX_LANES, Simd, one_at_a_time};
 
 pub const BLOCK: usize = 2 * MAX_LANES;
 /// No instruction set's tile has more weight rows, or input rows.
@@ -57,6 +57,7 @@ pub unsafe fn pack<S: Simd>(
     packed[cols..].fill(0.0);
     if weight_type == DType::BF16 {
         for block in packed.as_chunks_mut::<BLOCK>().0 {
+            one_at_a_time();
             let values = *block;
             for pair in 0..MAX_LANES {
                 (block[pair], block[MAX_LANES + pair]) = (values[2 * pair], values[2 * pair + 1]);

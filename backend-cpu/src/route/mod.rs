@@ -12,7 +12,7 @@ use moeity_core::{DType, Faults, Renormalize, Result, Score, host};
 use select::{BLOCK, INELIGIBLE, key_of, value_of};
 
 use crate::ids::{Integers, in_range};
-use crate::simd::{MAX_LANES, Simd};
+use crate::simd::{MAX_LANES, Simd, one_at_a_time};
 use crate::{Tuned, filled, rows};
 
 /// A skipped slot. As an i32 it is −1.
@@ -182,6 +182,7 @@ unsafe fn given_ids(
 fn map<T: Copy, U>(from: &[T], to: &mut [U], change: impl Fn(T) -> U) {
     for (from, to) in from.as_chunks::<MAX_LANES>().0.iter().zip(to.as_chunks_mut::<MAX_LANES>().0)
     {
+        one_at_a_time();
         let from = *from;
         for lane in 0..MAX_LANES {
             to[lane] = change(from[lane]);
@@ -194,6 +195,7 @@ fn map<T: Copy, U>(from: &[T], to: &mut [U], change: impl Fn(T) -> U) {
 fn sum(values: &[f32]) -> f32 {
     let mut partial = [0.0; PARTIAL_SUMS];
     for row in values.as_chunks::<PARTIAL_SUMS>().0 {
+        one_at_a_time();
         for i in 0..PARTIAL_SUMS {
             partial[i] += row[i];
         }
@@ -206,6 +208,7 @@ fn sum(values: &[f32]) -> f32 {
 fn largest(values: &[f32]) -> f32 {
     let mut maxima = [INELIGIBLE; MAX_LANES];
     for row in values.as_chunks::<MAX_LANES>().0 {
+        one_at_a_time();
         for lane in 0..MAX_LANES {
             maxima[lane] = maxima[lane].max(key_of(row[lane]));
         }

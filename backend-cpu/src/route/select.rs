@@ -3,7 +3,7 @@
 use moeity_core::Groups;
 use moeity_core::limits::MAX_GROUPS;
 
-use crate::simd::{MAX_LANES, Simd};
+use crate::simd::{MAX_LANES, Simd, one_at_a_time};
 
 /// Below every real key.
 pub const INELIGIBLE: i32 = i32::MIN;
@@ -34,12 +34,15 @@ pub fn value_of(key: i32) -> f32 {
 fn threshold<const COLUMNS: usize>(keys: &[i32], k: usize) -> i32 {
     let mut maxima = [INELIGIBLE; COLUMNS];
     for row in keys.as_chunks::<COLUMNS>().0 {
+        one_at_a_time();
         for column in 0..COLUMNS {
             maxima[column] = maxima[column].max(row[column]);
         }
     }
     let mut reaching = [0; COLUMNS];
-    for &other in &maxima {
+    // Broadcasts from memory are free, and shuffles are not.
+    for &other in std::hint::black_box(&maxima) {
+        one_at_a_time();
         for column in 0..COLUMNS {
             reaching[column] += i32::from(other >= maxima[column]);
         }
@@ -93,11 +96,12 @@ fn rank<const N: usize>(keys: &[i32], candidates: &[u32], best: &mut [u32]) {
     for (key, &index) in theirs.iter_mut().zip(candidates) {
         *key = keys[index as usize];
     }
-    for (other, &key) in theirs.iter().enumerate() {
+    for (other, &key) in std::hint::black_box(&theirs).iter().enumerate() {
+        one_at_a_time();
         for own in 0..N {
-            ranks[own] += u32::from(
-                (key > theirs[own]) | ((key == theirs[own]) & ((other as u32) < own as u32)),
-            );
+            // An earlier key wins a tie. No real key is the largest integer, so this cannot overflow.
+            ranks[own] +=
+                u32::from(key.wrapping_add(i32::from((other as i32) < own as i32)) > theirs[own]);
         }
     }
     for (&rank, &index) in ranks.iter().zip(candidates) {
@@ -149,6 +153,7 @@ pub fn keep_best_groups(keys: &mut [i32], groups: Groups, scores: &mut [i32; MAX
         let ceiling = if (beaten_by as usize) < groups.keep { i32::MAX } else { INELIGIBLE };
         let (rows, rest) = group.as_chunks_mut::<8>();
         for row in rows {
+            one_at_a_time();
             *row = row.map(|key| key.min(ceiling));
         }
         rest.iter_mut().for_each(|key| *key = ceiling.min(*key));

@@ -76,6 +76,13 @@ pub fn with_token(set: InstructionSet, parts: Parts) -> Option<Backend> {
     }
 }
 
+/// Goes in a loop whose body is whole vectors already. Otherwise the compiler vectorises across the
+/// iterations, with gathers.
+#[inline(always)]
+pub fn one_at_a_time() {
+    std::hint::black_box(());
+}
+
 /// Proof that the machine has an instruction set.
 ///
 /// An unsafe method takes a pointer to as many elements as it names, [`Self::LANES`] if it names

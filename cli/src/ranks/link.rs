@@ -1,5 +1,6 @@
 //! Messages between the ranks and the command that started them.
 
+use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::{Duration, Instant};
 
@@ -14,9 +15,11 @@ pub enum Message {
     Done(Result<Vec<u8>>),
 }
 
+/// Every rank's bytes, in order.
+pub type Gathered = Arc<[Vec<u8>]>;
+
 pub trait Link {
-    /// Every rank's bytes, in order.
-    fn all_gather(&mut self, ours: Vec<u8>) -> Result<Vec<Vec<u8>>>;
+    fn all_gather(&mut self, ours: Vec<u8>) -> Result<Gathered>;
 }
 
 pub fn stopped() -> Failure {
@@ -27,10 +30,10 @@ pub fn stopped() -> Failure {
 pub struct Local {
     index: usize,
     events: Sender<(usize, Message)>,
-    replies: Receiver<Vec<Vec<u8>>>,
+    replies: Receiver<Gathered>,
 }
 
-pub fn local(index: usize, events: Sender<(usize, Message)>) -> (Sender<Vec<Vec<u8>>>, Local) {
+pub fn local(index: usize, events: Sender<(usize, Message)>) -> (Sender<Gathered>, Local) {
     let (reply, replies) = channel();
     (reply, Local { index, events, replies })
 }
@@ -42,7 +45,7 @@ impl Local {
 }
 
 impl Link for Local {
-    fn all_gather(&mut self, ours: Vec<u8>) -> Result<Vec<Vec<u8>>> {
+    fn all_gather(&mut self, ours: Vec<u8>) -> Result<Gathered> {
         self.send(Message::Part(ours));
         self.replies.recv().map_err(|_| stopped())
     }
@@ -52,7 +55,7 @@ impl Link for Local {
 pub fn coordinate(
     count: usize,
     inbox: &Receiver<(usize, Message)>,
-    mut reply: impl FnMut(&[Vec<u8>]),
+    mut reply: impl FnMut(Gathered),
 ) -> Result<Vec<Vec<u8>>> {
     let (mut parts, mut results) = (vec![Vec::new(); count], vec![Vec::new(); count]);
     let (mut gathered, mut done) = (0, 0);
@@ -61,7 +64,7 @@ pub fn coordinate(
             (rank, Message::Part(bytes)) => {
                 (parts[rank], gathered) = (bytes, (gathered + 1) % count);
                 if gathered == 0 {
-                    reply(&parts);
+                    reply(parts.clone().into());
                 }
             }
             (rank, Message::Done(Ok(bytes))) => (results[rank], done) = (bytes, done + 1),

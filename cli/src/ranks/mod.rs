@@ -213,7 +213,7 @@ impl RankArgs {
             }
             drop(events);
             link::coordinate(count, &inbox, move |all| {
-                replies.iter().for_each(|reply| _ = reply.send(all.to_vec()))
+                replies.iter().for_each(|reply| _ = reply.send(all.clone()))
             })
         })
     }

@@ -8,7 +8,7 @@ use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::channel;
 use std::{env, thread};
 
-use super::link::{self, Link, Message, pack, unpack};
+use super::link::{self, Gathered, Link, Message, pack, unpack};
 use crate::failure::{Failure, Result};
 
 fn write_frame(mut socket: &UnixStream, kind: u8, bytes: &[u8]) -> io::Result<()> {
@@ -31,7 +31,7 @@ const DONE: u8 = 1;
 const FAILED: u8 = 2;
 
 impl Link for UnixStream {
-    fn all_gather(&mut self, ours: Vec<u8>) -> Result<Vec<Vec<u8>>> {
+    fn all_gather(&mut self, ours: Vec<u8>) -> Result<Gathered> {
         let reply = write_frame(self, PART, &ours).and_then(|()| read_frame(self));
         Ok(unpack(&reply.map_err(|_| link::stopped())?.1).into_iter().map(Vec::from).collect())
     }

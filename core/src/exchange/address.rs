@@ -1,7 +1,7 @@
 //! The bytes that ranks swap at set-up: lines of `field=value`, padded with zeros.
 
 use std::fmt::Write;
-use std::hash::{BuildHasher, RandomState};
+use std::hash::{BuildHasher, Hash, RandomState};
 use std::sync::LazyLock;
 
 use super::geometry::Geometry;
@@ -13,7 +13,7 @@ pub const ADDRESS_BYTES: usize = 1024;
 const FIRST_FIELD: &str = "moeity version";
 
 /// Where a rank's arena is.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Hash)]
 pub(super) struct Location {
     pub process: u64,
     /// Finds it within its process.
@@ -22,10 +22,15 @@ pub(super) struct Location {
     pub handle: Vec<u8>,
 }
 
-/// Tells this process from all others, a fork of it included.
-pub(super) fn this_process() -> u64 {
+/// A hash whose keys no other process has, unless it is a fork of this one.
+pub(super) fn fingerprint(value: impl Hash) -> u64 {
     static KEYS: LazyLock<RandomState> = LazyLock::new(RandomState::new);
-    KEYS.hash_one(std::process::id())
+    KEYS.hash_one(value)
+}
+
+/// Tells this process from all others.
+pub(super) fn this_process() -> u64 {
+    fingerprint(std::process::id())
 }
 
 /// All that ranks must agree on.
@@ -69,7 +74,7 @@ impl Agreement {
         let Location { process, key, handle } = location;
         let _ = write!(text, "rank={rank}\nprocess={process}\nkey={key}\nhandle=");
         handle.iter().for_each(|byte| _ = write!(text, "{byte:02x}"));
-        let mut bytes = text.into_bytes();
+        let mut bytes = (text + "\n").into_bytes();
         bytes.resize(ADDRESS_BYTES, 0);
         bytes
     }
@@ -79,24 +84,25 @@ impl Agreement {
         let damaged = || Error::invalid("addresses", format!("hold no address at index {peer}"));
         let text = str::from_utf8(address).ok();
         let text = text.filter(|text| text.len() == ADDRESS_BYTES && text.starts_with(FIRST_FIELD));
-        let lines = text.ok_or_else(damaged)?.trim_end_matches('\0').lines();
-        let value = |field: &str| {
-            let mut values = lines.clone().map(|line| line.strip_prefix(field)?.strip_prefix('='));
-            values.find_map(|value| value).ok_or_else(damaged)
+        let mut lines = text.ok_or_else(damaged)?.split('\n');
+        // The version comes first, so the order of the rest is known.
+        let mut value = |field: &str| {
+            let value = lines.next().and_then(|line| line.strip_prefix(field)?.strip_prefix('='));
+            value.ok_or_else(damaged)
         };
         for (field, ours) in &self.0 {
-            let theirs = value(field)?.to_owned();
-            if theirs != *ours {
+            let theirs = value(field)?;
+            if theirs != ours {
                 return Err(Error::Mismatch {
                     peer,
                     field: (*field).into(),
                     ours: ours.clone(),
-                    theirs,
+                    theirs: theirs.into(),
                 });
             }
         }
-        let number = |field| value(field)?.parse::<u64>().map_err(|_| damaged());
-        let rank = number("rank")?;
+        let mut number = |field| value(field)?.parse::<u64>().map_err(|_| damaged());
+        let (rank, process, key) = (number("rank")?, number("process")?, number("key")?);
         if rank != peer as u64 {
             let reason = format!("must be in rank order, but index {peer} holds rank {rank}'s");
             return Err(Error::invalid("addresses", reason));
@@ -104,10 +110,6 @@ impl Agreement {
         let digits = value("handle")?;
         let byte = |at| u8::from_str_radix(digits.get(at..at + 2)?, 16).ok();
         let handle = (0..digits.len()).step_by(2).map(byte).collect::<Option<_>>();
-        Ok(Location {
-            process: number("process")?,
-            key: number("key")?,
-            handle: handle.ok_or_else(damaged)?,
-        })
+        Ok(Location { process, key, handle: handle.ok_or_else(damaged)? })
     }
 }

@@ -28,8 +28,8 @@ pub(super) struct Arena {
     /// How far its rank's host has got; see [`super::meeting`].
     pub ticket: AtomicU64,
     bytes: usize,
-    /// The ranks that may write it. Two groups would write the same rows.
-    group: OnceLock<Vec<(u64, u64)>>,
+    /// The fingerprint of the ranks that may write it. Two groups would write the same rows.
+    group: OnceLock<u64>,
     /// Present if other processes can open it.
     lease: Option<Lease>,
 }
@@ -52,13 +52,12 @@ impl Arena {
         Ok(arena)
     }
 
-    /// The arena of a rank in this process, which is `group[rank]`.
-    pub fn join(group: &[Location], rank: usize, bytes: usize) -> Result<Arc<Self>> {
+    /// The arena of a rank of `group` that is in this process.
+    pub fn join(group: u64, rank: usize, key: u64, bytes: usize) -> Result<Arc<Self>> {
         let refuse = |what| Error::invalid("addresses", format!("name rank {rank}, which {what}"));
-        let found = lock(&LIVE).get(&group[rank].key).and_then(Weak::upgrade);
+        let found = lock(&LIVE).get(&key).and_then(Weak::upgrade);
         let arena = found.filter(|arena| arena.bytes == bytes).ok_or_else(|| refuse("is gone"))?;
-        let members: Vec<_> = group.iter().map(|member| (member.process, member.key)).collect();
-        if *arena.group.get_or_init(|| members.clone()) != members {
+        if *arena.group.get_or_init(|| group) != group {
             return Err(refuse("has been connected to other ranks"));
         }
         Ok(arena)

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::address::{Agreement, this_process};
+use super::address::{Agreement, fingerprint, this_process};
 use super::arena::{Arena, Imported};
 use super::geometry::Geometry;
 use super::meeting::Meeting;
@@ -100,17 +100,18 @@ impl Endpoint {
         }
 
         let (bytes, mut peers) = (Memory::bytes(&geometry).arena, Vec::new());
+        let (members, here) = (fingerprint(&group), this_process());
         for (peer, location) in group.iter().enumerate() {
-            let base = if location.process == this_process() {
-                let arena = Arena::join(&group, peer, bytes)?;
+            let base = if location.process == here {
+                let arena = Arena::join(members, peer, location.key, bytes)?;
                 backend.runtime().enable_peer(arena.backend.info())?;
-                exchange.holdings.arenas.push_mut(arena).address
+                exchange.holdings.arenas.push(arena.clone());
+                arena.address
             } else if geometry.spec.transport == Transport::Processes {
-                exchange
-                    .holdings
-                    .imported
-                    .push_mut(Imported::open(backend, location, bytes)?)
-                    .address()
+                let imported = Imported::open(backend, location, bytes)?;
+                let address = imported.address();
+                exchange.holdings.imported.push(imported);
+                address
             } else {
                 let reason = format!("is Threads, but rank {peer} is in another process");
                 return Err(Error::invalid("transport", reason));

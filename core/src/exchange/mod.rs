@@ -91,6 +91,7 @@ impl Exchange {
     /// Waits for `stream`, and then [`Self::check`]s. Unlike [`Stream::synchronize`], it keeps the
     /// deadline over NCCL and RCCL too.
     pub fn synchronize(&mut self, stream: &Stream) -> Result<()> {
+        self.admit(stream)?;
         if let (Some(tunnel), None) = (&self.tunnel, &self.lost) {
             self.lost = tunnel.wait(stream, Phase::Returns).err();
             self.failure()?;

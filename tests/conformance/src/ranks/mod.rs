@@ -121,18 +121,19 @@ impl Setup {
         for (index, rank) in ranks.iter_mut().enumerate() {
             let (mut trials, may_wait) = (Vec::new(), !is_bounded || index % 3 == 1);
             for (batches, step) in steps.iter().zip(&expected) {
-                let trial = trials.push_mut(Trial::new(
+                let mut trial = Trial::new(
                     &rank.stream,
                     &setup,
                     &batches[index],
                     &step.ranks[index],
                     may_wait,
-                )?);
+                )?;
                 if can_capture && !may_wait {
                     // SAFETY: the trial replays before it and the ranks are dropped, one at a time.
                     unsafe { trial.capture(&mut rank.exchange) }?;
                 }
                 trial.upload()?;
+                trials.push(trial);
             }
             all.push(trials);
         }
