@@ -61,10 +61,10 @@ fn be_the_victim(case: usize) {
     step(&stream, &mut exchange, |_| ()).unwrap();
     let signal = [Signal::KILL, Signal::STOP][case / 2 % 2];
     let _ = step(&stream, &mut exchange, |phase| {
-        // The signal may take a moment to reach this thread.
-        while phase == PHASES[case / 4] {
+        if phase == PHASES[case / 4] {
             kill_process(getpid(), signal).unwrap();
-            thread::park();
+            // The signal may take a moment to reach this thread.
+            thread::sleep(Duration::from_secs(3600));
         }
     });
 }

@@ -74,9 +74,8 @@ impl Api {
 
     fn probe() -> Result<Self, String> {
         // In cudarc's order, to examine the library that it will load.
-        let mut names = ["cuda", "nvcuda"].into_iter().flat_map(cudarc::get_lib_name_candidates);
-        let found = names.find_map(|name| SharedLibrary::open(name.as_ref()).ok());
-        let library = found.map_or_else(|| SharedLibrary::open("libcuda.so.1".as_ref()), Ok);
+        let open = |name: &str| SharedLibrary::open(name.as_ref());
+        let library = open("libcuda.so").or_else(|_| open("libcuda.so.1"));
         let library = library.map_err(|reason| format!("no NVIDIA driver: {reason}"))?;
 
         let mut version = 0;

@@ -2,7 +2,7 @@
 //!
 //! The flag code is the real one. Around it, each rank touches what the exchange does, in its order.
 
-use std::sync::Arc;
+use std::rc::Rc;
 use std::sync::atomic::Ordering;
 
 use loom::cell::UnsafeCell;
@@ -75,7 +75,7 @@ fn explore<const ORDERED: bool>(work: fn(usize, &mut Rank<'_, ORDERED>)) {
     let mut model = loom::model::Builder::new();
     model.preemption_bound = Some(3);
     model.check(move || {
-        let arenas = Arc::new([Arena::default(), Arena::default()]);
+        let arenas = Rc::new([Arena::default(), Arena::default()]);
         let run = move |index: usize, arenas: &[Arena<ORDERED>; 2]| {
             work(index, &mut Rank { ours: &arenas[index], theirs: &arenas[1 - index], epoch: 0 });
         };

@@ -45,6 +45,7 @@ fn a_spec_that_cannot_work_is_refused_with_the_cause() {
         (base.payload(DType::U8, 0), "`payload columns` must be at least 1"),
         (base.scales(DType::F32, usize::MAX), "scales in a row"),
         (base.transport(Transport::PaddedCollective).max_rounds(2), "must be 1 with a padded"),
+        (base.transport(Transport::PaddedCollective).capacity(9), "must be set to 1"),
         (llama.payload(DType::U8, 64), "for weights to multiply it"),
         (ExchangeSpec::new(&Spec::new(8, 2), 2, 4, 8, DType::U8), "`dtype` has type u8"),
         (

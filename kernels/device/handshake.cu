@@ -151,7 +151,7 @@ MO_INLINE void handshake(const HandshakeArgs& a) {
     sync_block();
     const bool is_counts = a.phase == COUNTS;
     const bool meets = !state.failure && has_flags(w) && (is_counts || a.round < state.rounds);
-    u32 failure = a.abandons && !state.failure ? blame(w.rank, a.phase) : 0;
+    u32 failure = a.blames != NONE && !state.failure ? blame(a.blames, a.phase) : 0;
     if (a.signals && meets) {
         if (is_counts) {
             state.steps += 1;

@@ -3,6 +3,9 @@
 mod api;
 
 use std::ffi::c_int;
+use std::sync::mpsc;
+use std::thread;
+use std::time::Duration;
 
 pub use moeity_compile::Vendor;
 use moeity_core::host::flags::Backoff;
@@ -13,6 +16,8 @@ use crate::api::{Api, IN_PROGRESS, Pointer, UINT8, UniqueId, call};
 
 /// The size of an `ncclUniqueId`.
 pub const ID_BYTES: usize = 128;
+/// How long to wait for a communicator to end, before leaving that to its thread.
+const PATIENCE: Duration = Duration::from_secs(5);
 
 /// Loads a vendor's library and every function that is used, and returns its version code.
 pub fn version(vendor: Vendor) -> Result<i32> {
@@ -110,20 +115,34 @@ impl Group {
         let Err(cause) = self.backend.runtime().with_device(&mut || work(self)) else {
             return Ok(());
         };
-        if self.is_ours {
-            let handle = std::mem::take(&mut self.handle);
-            // SAFETY: the communicator is ours, and is not used again. This ends its kernels.
-            let _ = self
-                .backend
-                .runtime()
-                .with_device(&mut || unsafe { call!(self.api, ncclCommAbort(handle)) });
-        }
+        self.end(self.api.ncclCommAbort);
         let error = Error::Collective {
             library: self.api.name,
             phase: wait.phase,
             reason: cause.to_string(),
         };
         Err(self.failure.insert(error).clone())
+    }
+
+    /// Aborts or destroys the communicator, if it is ours. Both calls wait until every graph that
+    /// captured it is gone, and our caller may hold one, so they get a thread of their own.
+    fn end(&mut self, call: unsafe extern "C" fn(Pointer) -> c_int) {
+        if !self.is_ours || self.handle == 0 {
+            return;
+        }
+        let (api, backend, handle) =
+            (self.api, self.backend.clone(), std::mem::take(&mut self.handle));
+        let (done, has_ended) = mpsc::channel::<()>();
+        let end = move || {
+            // SAFETY: the communicator is ours, and is not used again.
+            let _ = backend
+                .runtime()
+                .with_device(&mut || api.check("ending a communicator", unsafe { call(handle) }));
+            drop((backend, done));
+        };
+        if thread::Builder::new().spawn(end).is_ok() {
+            let _ = has_ended.recv_timeout(PATIENCE);
+        }
     }
 
     /// Waits until the communicator is idle and `is_done`, or has failed, or the deadline passes.
@@ -206,12 +225,6 @@ impl Collective for Group {
 
 impl Drop for Group {
     fn drop(&mut self) {
-        if self.is_ours && self.handle != 0 {
-            // SAFETY: the communicator is ours, and every exchange on it has waited for its stream.
-            let _ = self
-                .backend
-                .runtime()
-                .with_device(&mut || unsafe { call!(self.api, ncclCommDestroy(self.handle)) });
-        }
+        self.end(self.api.ncclCommDestroy);
     }
 }

@@ -21,7 +21,8 @@ pub fn nccl(backend: &Backend, id: &NcclId, rank: usize, ranks: usize) -> Result
 /// Uses an engine's own `ncclComm_t`, which is never destroyed here.
 ///
 /// Nor is it aborted: after an error its kernels may be stuck until the engine does that, so the
-/// exchange's memory is leaked instead of freed.
+/// exchange's memory is leaked instead of freed. Abort it before you drop a buffer, a graph or a
+/// layer, since those wait for the stream.
 ///
 /// # Safety
 ///

@@ -16,13 +16,14 @@ use self::local::Local;
 /// After it is made, [`Self::forward`] neither allocates nor compiles.
 #[derive(Debug)]
 pub struct Layer {
+    /// First, since an exchange keeps its deadline when it is dropped, and a buffer does not.
+    path: Path,
     moe: Moe,
     /// The activations' type, the most tokens, and the hidden size.
     largest: Shape,
     routes: Buffer,
     /// Tokens of the last pass.
     tokens: usize,
-    path: Path,
 }
 
 #[derive(Debug)]

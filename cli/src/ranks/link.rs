@@ -8,6 +8,8 @@ use crate::failure::{Failure, Result};
 
 /// How long to listen for the failure that a rank has only heard of.
 const PATIENCE: Duration = Duration::from_secs(1);
+/// Ranks load weights and compile kernels at their own pace, for which they get this much longer.
+pub const START_UP: Duration = Duration::from_secs(10);
 
 pub enum Message {
     /// One rank's part of an all-gather.
@@ -54,24 +56,30 @@ impl Link for Local {
 /// Serves all-gathers until every rank is done, or one has failed. Dropping `reply` stops the rest.
 pub fn coordinate(
     count: usize,
+    deadline: Duration,
     inbox: &Receiver<(usize, Message)>,
     mut reply: impl FnMut(Gathered),
 ) -> Result<Vec<Vec<u8>>> {
-    let (mut parts, mut results) = (vec![Vec::new(); count], vec![Vec::new(); count]);
-    let (mut gathered, mut done) = (0, 0);
-    while done < count {
-        match inbox.recv().map_err(|_| Failure::other("a rank ended without a result"))? {
-            (rank, Message::Part(bytes)) => {
-                (parts[rank], gathered) = (bytes, (gathered + 1) % count);
-                if gathered == 0 {
-                    reply(parts.clone().into());
-                }
-            }
-            (rank, Message::Done(Ok(bytes))) => (results[rank], done) = (bytes, done + 1),
+    let mut parts = vec![None; count];
+    loop {
+        let missing = parts.iter().position(Option::is_none).unwrap_or(0);
+        // Only once a rank has got this far can another be late.
+        let patience = if parts.iter().any(Option::is_some) { deadline } else { Duration::MAX };
+        let late = |_| Failure::other(format!("rank {missing} is lost: it missed the deadline"));
+        let (rank, bytes, is_result) = match inbox.recv_timeout(patience).map_err(late)? {
+            (rank, Message::Part(bytes)) => (rank, bytes, false),
+            (rank, Message::Done(Ok(bytes))) => (rank, bytes, true),
             (_, Message::Done(Err(failure))) => return Err(cause_of(failure, inbox)),
+        };
+        parts[rank] = Some(bytes);
+        if parts.iter().all(Option::is_some) {
+            let all: Vec<_> = parts.iter_mut().filter_map(Option::take).collect();
+            if is_result {
+                return Ok(all);
+            }
+            reply(all.into());
         }
     }
-    Ok(results)
 }
 
 fn cause_of(first: Failure, inbox: &Receiver<(usize, Message)>) -> Failure {
@@ -106,4 +114,20 @@ pub fn unpack(mut bytes: &[u8]) -> Vec<&[u8]> {
         Some(part)
     };
     std::iter::from_fn(next).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_rank_that_never_reports_is_named() {
+        let (events, inbox) = channel();
+        for rank in [0, 2] {
+            events.send((rank, Message::Part(vec![]))).unwrap();
+        }
+        let failure =
+            coordinate(3, Duration::from_millis(10), &inbox, |_| unreachable!()).unwrap_err();
+        assert!(format!("{failure:?}").contains("rank 1 is lost"), "{failure:?}");
+    }
 }

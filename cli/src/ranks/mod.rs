@@ -160,7 +160,9 @@ impl RankArgs {
             (TransportName::Processes, Some(index)) => {
                 processes::serve(|link| self.run(index, count, link, work))
             }
-            (TransportName::Processes, None) => processes::launch(count).map(Some),
+            (TransportName::Processes, None) => {
+                processes::launch(count, self.deadline.saturating_add(link::START_UP)).map(Some)
+            }
             #[cfg(feature = "mpi")]
             (TransportName::Mpi, _) => mpi::run(self, work),
             #[cfg(not(feature = "mpi"))]
@@ -212,7 +214,8 @@ impl RankArgs {
                 replies.push(reply);
             }
             drop(events);
-            link::coordinate(count, &inbox, move |all| {
+            // A thread cannot be stopped, and every failure of one is reported.
+            link::coordinate(count, Duration::MAX, &inbox, move |all| {
                 replies.iter().for_each(|reply| _ = reply.send(all.clone()))
             })
         })

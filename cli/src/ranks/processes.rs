@@ -6,6 +6,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::channel;
+use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use super::link::{self, Gathered, Link, Message, pack, unpack};
@@ -66,7 +67,7 @@ impl Drop for Children {
 }
 
 /// Must be called on the main thread: a child dies with the thread that started it.
-pub fn launch(count: usize) -> Result<Vec<Vec<u8>>> {
+pub fn launch(count: usize, deadline: Duration) -> Result<Vec<Vec<u8>>> {
     let (mut children, mut sockets) = (Children(Vec::new()), Vec::new());
     let (events, inbox) = channel();
     for rank in 0..count {
@@ -87,11 +88,16 @@ pub fn launch(count: usize) -> Result<Vec<Vec<u8>>> {
         })?;
     }
     drop(events);
-    let results = link::coordinate(count, &inbox, |all| {
+    let results = link::coordinate(count, deadline, &inbox, |all| {
         let reply = pack(all.iter().map(Vec::as_slice));
         sockets.iter().for_each(|socket| _ = write_frame(socket, PART, &reply));
     })?;
-    children.0.iter_mut().for_each(|child| _ = child.wait());
+    let start = Instant::now();
+    while start.elapsed() < deadline
+        && children.0.iter_mut().any(|child| matches!(child.try_wait(), Ok(None)))
+    {
+        thread::sleep(Duration::from_millis(1));
+    }
     Ok(results)
 }
 

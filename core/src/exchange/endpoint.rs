@@ -61,10 +61,11 @@ impl Endpoint {
             memory: Memory::at(bases, &geometry, rank),
             report,
             planned: Event::new(backend)?,
-            meeting: Meeting::new(own.clone(), &[]),
+            meeting: Meeting::new(own.clone(), spec.ranks),
             tunnel: None,
             lost: None,
             is_mid_step: false,
+            is_capturing: false,
             holdings: Holdings { imported: Vec::new(), arenas: vec![own.clone()] },
             workspace,
             rows,
@@ -105,6 +106,7 @@ impl Endpoint {
             let base = if location.process == here {
                 let arena = Arena::join(members, peer, location.key, bytes)?;
                 backend.runtime().enable_peer(arena.backend.info())?;
+                exchange.meeting.consider(peer, &arena);
                 exchange.holdings.arenas.push(arena.clone());
                 arena.address
             } else if geometry.spec.transport == Transport::Processes {
@@ -120,7 +122,6 @@ impl Endpoint {
             let flag = parts.flags.offset(8 * rank).0;
             peers.push(Peer { flag, counts: parts.counts.0, ..parts.inbox.as_peer() });
         }
-        exchange.meeting = Meeting::new(own, &exchange.holdings.arenas);
         exchange.upload(exchange.memory.wiring.peers, &peers)?;
         Ok(exchange)
     }

@@ -67,10 +67,11 @@ impl Geometry {
             at_most("the number of received rows with packed indices", rows, MAX_PACKED_TOKENS)?;
         }
         let worst_case_rounds = worst_case.div_ceil(round_rows);
-        let max_rounds = match delivery {
-            Delivery::Padded => 1,
-            _ => spec.max_rounds.unwrap_or(usize::MAX).min(worst_case_rounds),
-        };
+        if delivery == Delivery::Padded && worst_case_rounds > 1 && spec.max_rounds.is_none() {
+            let reason = "must be set to 1, since a padded collective has one round and this capacity may need more";
+            return Err(Error::invalid("max_rounds", reason));
+        }
+        let max_rounds = spec.max_rounds.unwrap_or(usize::MAX).min(worst_case_rounds);
 
         let reduces = by_token || spec.pre_reduced;
         let token_ranks = slots.min(ranks);

@@ -23,20 +23,30 @@ const LAST_IN_STEP: u64 = (1 << STEP_SHIFT) - 1;
 pub(super) struct Meeting {
     own: Arc<Arena>,
     /// The other ranks on our device. Empty once we have left.
-    neighbours: Vec<Arc<Arena>>,
+    neighbours: Vec<(usize, Arc<Arena>)>,
+    /// By rank.
+    waited: Vec<Duration>,
     step: u64,
 }
 
 impl Meeting {
-    pub fn new(own: Arc<Arena>, in_process: &[Arc<Arena>]) -> Self {
-        let ours = own.backend.info();
-        let is_neighbour = |other: &&Arc<Arena>| {
-            !ours.is_host
-                && !Arc::ptr_eq(other, &own)
-                && other.backend.info().ordinal == ours.ordinal
-        };
-        let neighbours = in_process.iter().filter(is_neighbour).cloned().collect();
-        Self { own, neighbours, step: 0 }
+    pub fn new(own: Arc<Arena>, ranks: usize) -> Self {
+        Self { own, neighbours: Vec::new(), waited: vec![Duration::ZERO; ranks], step: 0 }
+    }
+
+    /// Meets a rank of this process from now on, if it shares our card.
+    pub fn consider(&mut self, rank: usize, arena: &Arc<Arena>) {
+        let ours = self.own.backend.info();
+        if !ours.is_host
+            && !Arc::ptr_eq(arena, &self.own)
+            && arena.backend.info().ordinal == ours.ordinal
+        {
+            self.neighbours.push((rank, arena.clone()));
+        }
+    }
+
+    pub fn waited_for(&self, rank: usize) -> Duration {
+        self.waited.get(rank).copied().unwrap_or_default()
     }
 
     pub fn is_needed(&self) -> bool {
@@ -58,17 +68,27 @@ impl Meeting {
         self.step += 1;
     }
 
-    /// Waits for the neighbours' signals, and says whether they came in time.
-    pub fn wait(&self, round: usize, phase: Phase, patience: Duration) -> bool {
-        let (ticket, mut backoff) = (self.ticket(round, phase), Backoff::start());
-        let tickets = || self.neighbours.iter().map(|other| other.ticket.load(Ordering::Acquire));
-        while tickets().any(|theirs| theirs < ticket) && tickets().all(|theirs| theirs != FAILING) {
-            if backoff.waited() > patience {
-                return false;
+    /// Waits for the neighbours' signals, and returns the first that missed the deadline.
+    pub fn wait(&mut self, round: usize, phase: Phase, deadline: Duration) -> Option<usize> {
+        let (ticket, mut backoff, mut pause) =
+            (self.ticket(round, phase), Backoff::start(), Duration::ZERO);
+        loop {
+            let mut first_late = None;
+            for (rank, arena) in &self.neighbours {
+                match arena.ticket.load(Ordering::Acquire) {
+                    FAILING => return None,
+                    theirs if theirs < ticket => {
+                        self.waited[*rank] += pause;
+                        first_late.get_or_insert(*rank);
+                    }
+                    _ => {}
+                }
             }
-            backoff.pause();
+            if first_late.is_none() || backoff.waited() > deadline {
+                return first_late;
+            }
+            pause = backoff.pause();
         }
-        true
     }
 
     /// Stops meeting for good: the host cannot count the replays of a graph.

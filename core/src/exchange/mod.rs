@@ -46,6 +46,8 @@ pub struct Exchange {
     lost: Option<Error>,
     /// Whether peers expect more of the current step. A step can be forgotten instead of dropped.
     is_mid_step: bool,
+    /// Whether that step is only being recorded.
+    is_capturing: bool,
     holdings: Holdings,
     workspace: Buffer,
     rows: Buffer,
@@ -83,6 +85,7 @@ impl Exchange {
 
     /// Reports what the device has seen so far, without waiting for it: a lost peer from then on,
     /// and a step that needed too many rounds once. Both leave NaN in that step's output.
+    /// Only [`Self::synchronize`] learns of a failure in NCCL or RCCL.
     pub fn check(&mut self) -> Result<()> {
         self.failure()?;
         self.report.take_overflow(&self.geometry)
@@ -92,7 +95,9 @@ impl Exchange {
     /// deadline over NCCL and RCCL too.
     pub fn synchronize(&mut self, stream: &Stream) -> Result<()> {
         self.admit(stream)?;
-        if let (Some(tunnel), None) = (&self.tunnel, &self.lost) {
+        if let Some(tunnel) = &self.tunnel {
+            // After a failure the stream may never finish.
+            self.failure()?;
             self.lost = tunnel.wait(stream, Phase::Returns).err();
             self.failure()?;
         }
@@ -126,9 +131,8 @@ impl Exchange {
     /// How long this rank has waited for `peer` so far, over peer memory.
     pub fn waited_for(&self, peer: usize) -> Duration {
         let rate = self.workspace.stream().backend().ops.ticks_per_second();
-        Duration::from_secs_f64(
-            self.report.word(peer.saturating_add(word::WAITS)) as f64 / rate as f64,
-        )
+        let ticks = self.report.word(peer.saturating_add(word::WAITS));
+        Duration::from_secs_f64(ticks as f64 / rate as f64) + self.meeting.waited_for(peer)
     }
 
     fn failure(&self) -> Result<()> {

@@ -20,7 +20,7 @@ const QUIET: Handshake = Handshake {
     signals: false,
     waits: false,
     plans: None,
-    abandons: false,
+    blames: None,
 };
 
 #[expect(unsafe_op_in_unsafe_fn, reason = "the module states the one contract")]
@@ -146,16 +146,19 @@ impl Exchange {
 
     /// Ends the exchange for `cause`, and tells the peers if it can. `stream` admits the exchange.
     pub(super) fn give_up(&mut self, stream: &Stream, cause: Error, phase: Phase) {
+        if std::mem::take(&mut self.is_mid_step) && self.is_capturing {
+            // Nothing has run, and the graph is of no use.
+            return;
+        }
         self.lost = Some(self.failure().err().unwrap_or(cause));
         if let Some(tunnel) = &self.tunnel {
             // Only here can a transfer that will never end be aborted, and the stream be freed.
             let _ = tunnel.wait(stream, phase);
         }
-        let call = Handshake { phase, abandons: true, ..QUIET };
+        let call = Handshake { phase, blames: Some(self.rank()), ..QUIET };
         // SAFETY: abandoning touches only our state and our flags, and fits anywhere in the order.
         let _ = unsafe { self.ops().handshake(stream.raw, &self.memory.wiring, &call) };
         self.meeting.fail();
-        self.is_mid_step = false;
     }
 
     pub(super) fn ops(&self) -> &dyn crate::ops::Operations {
@@ -167,7 +170,7 @@ impl Exchange {
     }
 
     unsafe fn handshake(&mut self, stream: &Stream, call: Handshake) -> Result<()> {
-        let mut wiring = self.memory.wiring;
+        let wiring = self.memory.wiring;
         if !self.meeting.is_needed() {
             return self.ops().handshake(stream.raw, &wiring, &call);
         }
@@ -180,15 +183,16 @@ impl Exchange {
             self.meeting.announce(call.round, call.phase);
         }
         if call.waits {
-            // The device gets the last quarter of the deadline, to see for itself who is missing.
-            let have_met = self.meeting.wait(call.round, call.phase, wiring.deadline / 4 * 3);
-            if !have_met {
-                wiring.deadline /= 4;
-            }
-            self.ops().handshake(stream.raw, &wiring, &Handshake { signals: false, ..call })?;
-            if !have_met {
+            let missing = self.meeting.wait(call.round, call.phase, wiring.deadline);
+            if missing.is_some() {
+                self.ops().handshake(
+                    stream.raw,
+                    &wiring,
+                    &Handshake { phase: call.phase, blames: missing, ..QUIET },
+                )?;
                 self.meeting.fail();
             }
+            self.ops().handshake(stream.raw, &wiring, &Handshake { signals: false, ..call })?;
         }
         Ok(())
     }

@@ -15,9 +15,10 @@ pub(super) struct Report {
 
 impl Report {
     pub fn new(stream: &Stream, bytes: usize) -> Result<Self> {
-        let mut words = Buffer::of_kind(stream, bytes, MemoryKind::Mapped)?;
-        words.fill(0)?;
-        Ok(Self { words, overflows_seen: 0 })
+        let report =
+            Self { words: Buffer::of_kind(stream, bytes, MemoryKind::Mapped)?, overflows_seen: 0 };
+        report.atomics().iter().for_each(|word| word.store(0, Ordering::Release));
+        Ok(report)
     }
 
     pub fn address(&self) -> Address {
@@ -26,9 +27,12 @@ impl Report {
 
     /// A word of [`report`], or 0 past the last.
     pub fn word(&self, index: usize) -> u64 {
+        self.atomics().get(index).map_or(0, |word| word.load(Ordering::Acquire))
+    }
+
+    fn atomics(&self) -> &[AtomicU64] {
         // SAFETY: the host reaches mapped memory, and all that write these words do so atomically.
-        let words = unsafe { self.address().slice::<AtomicU64>(self.words.bytes() / 8) };
-        words.get(index).map_or(0, |word| word.load(Ordering::Acquire))
+        unsafe { self.address().slice(self.words.bytes() / 8) }
     }
 
     pub fn failure(&self) -> Result<()> {

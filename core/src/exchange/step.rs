@@ -58,7 +58,7 @@ impl<'a> Step<'a> {
             exchange.meeting.leave();
         }
 
-        exchange.is_mid_step = true;
+        (exchange.is_mid_step, exchange.is_capturing) = (true, is_capturing);
         let exchange = Some(exchange);
         let mut step = Self { exchange, stream, dispatch, outgoing, rounds, taken: 0, returned: 0 };
         // SAFETY: the arguments were checked, a plan's ids are still borrowed, and no step is open.
@@ -112,7 +112,8 @@ impl<'a> Step<'a> {
     /// work queued since [`Round::send_back`] has overlapped the transfer.
     ///
     /// If the step has failed, the output is NaN. A device may find that out after this returns, so
-    /// [`Exchange::check`] has the last word.
+    /// [`Exchange::check`] has the last word. Over NCCL and RCCL that is [`Exchange::synchronize`],
+    /// and the output of a failed step is unspecified.
     pub fn combine<'o>(mut self, into: impl Into<CombineInto<'o>>) -> Result<Plan<'a>> {
         let Self { stream, dispatch, returned, .. } = self;
         let exchange = self.exchange();

@@ -78,8 +78,8 @@ impl<'a> Rank<'a> {
         let meets = is_live
             && self.wiring.delivery == Delivery::Direct
             && (is_counts || call.round < self.state.rounds as usize);
-        if call.abandons && is_live {
-            self.fail(flags::failure(self.wiring.rank, call.phase));
+        if let Some(culprit) = call.blames.filter(|_| is_live) {
+            self.fail(flags::failure(culprit, call.phase));
         }
         if call.signals && meets {
             if is_counts {

@@ -300,7 +300,7 @@ pub struct Handshake {
     /// Plans this round, after the wait.
     pub plans: Option<usize>,
     /// Fails the exchange, with this rank as the culprit.
-    pub abandons: bool,
+    pub blames: Option<usize>,
 }
 
 /// Sending one round.

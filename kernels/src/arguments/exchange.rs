@@ -109,9 +109,9 @@ twins! {
         phase: u32,
         round: u32,
         plans: u32,
+        blames: u32,
         signals: bool,
         waits: bool,
-        abandons: bool,
     }
 
     struct SendArgs {

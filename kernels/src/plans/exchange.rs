@@ -90,7 +90,7 @@ impl AllToAll for Gpu {
             plans: call.plans.map_or(NONE, |round| round as u32),
             signals: call.signals,
             waits: call.waits,
-            abandons: call.abandons,
+            blames: call.blames.map_or(NONE, |culprit| culprit as u32),
         };
         // Two words, and then either the waits for each peer or two tables by bucket.
         let words = SCAN_SPARE + 2 + 2 * wiring.ranks.max(wiring.buckets + 1);

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use moeity_core::{Endpoint, Error, ExchangeSpec, Phase, Result, Spec, Stream, Transport};
 
-use crate::context::{Checked, Context, each, ensure, expect};
+use crate::context::{Checked, Context, Stop, each, ensure, expect};
 use crate::ranks::{Rank, Setup, Trial, all_succeed, connect, connect_over, on_threads, streams};
 
 fn setup(ranks: usize) -> Setup {
@@ -158,6 +158,28 @@ pub fn abandoned_step(context: &Context) -> Checked {
     each([Phase::Counts, Phase::Returns], |&phase| {
         lose_rank(context, phase, Duration::from_secs(60), true)
     })
+}
+
+/// Nothing has run, so the exchange goes on.
+pub fn failed_capture(context: &Context) -> Checked {
+    if context.device.backend().info().is_host {
+        return Err(Stop::Skipped("the CPU backends have no graphs".into()));
+    }
+    let (setup, streams) = (setup(2), streams(context, 2)?);
+    let mut ranks = setup.connect(context, &streams)?;
+    let trials = setup.trials(
+        context,
+        &streams,
+        &setup.step_of(&mut context.rng(), &[2; 2], |_, _, _| 0),
+    )?;
+    let (Rank { stream, exchange }, refusal) = (&mut ranks[0], Error::Experts("no kernel".into()));
+    let work = || {
+        let mut step = exchange.dispatch(stream, trials[0].inputs.dispatch()?)?;
+        step.next_round().and(Err(refusal.clone()))
+    };
+    // SAFETY: no graph comes of it.
+    expect("the capture", unsafe { stream.capture(work) }.err(), Some(refusal))?;
+    works(context, &setup, &streams, &mut ranks)
 }
 
 pub fn mismatch(context: &Context) -> Checked {

@@ -45,7 +45,7 @@ macro_rules! with_cases {
                 }
                 failure {
                     too_many_rounds batch_above_the_limit silent_rank abandoned_step mismatch
-                    wrong_addresses
+                    wrong_addresses failed_capture
                 }
             ]
             large { long_prefill huge_row_stride row_limit }

@@ -36,7 +36,7 @@ fn invalidated() -> Refusal {
 #[derive(Clone)]
 pub(crate) struct Graph {
     pub context: Handle,
-    work: Vec<Work>,
+    pub work: Vec<Work>,
 }
 
 impl State {

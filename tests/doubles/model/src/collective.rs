@@ -200,12 +200,22 @@ impl Driver {
         Ok(self.communicators.add(Communicator { group, context, numbers: [rank, ranks, device] }))
     }
 
-    /// Ends a communicator once its device is idle. If it `aborts`, its kernels give up first.
+    /// Ends a communicator once no graph holds it and its device is idle. If it `aborts`, its
+    /// kernels give up first.
     pub fn leave(&mut self, handle: Handle, aborts: bool) -> Result {
         let Communicator { group, context, numbers } = self.communicators.get(handle)?.clone();
         if aborts {
             group.mail.lock().unwrap().aborted.push(numbers[0]);
             group.changed.notify_all();
+        }
+        let is_ours = |work: &Work| matches!(&work.action, Action::Collective(it) if it.communicator.numbers == numbers && Arc::ptr_eq(&it.communicator.group, &group));
+        while self
+            .graphs
+            .values()
+            .chain(self.executables.values())
+            .any(|graph| graph.work.iter().any(is_ours))
+        {
+            self.unlocked(|| std::thread::sleep(std::time::Duration::from_millis(1)));
         }
         self.drain_device(context)?;
         self.communicators.remove(handle)

@@ -86,3 +86,47 @@ fn a_silent_rank_is_an_error_and_its_peers_kernels_are_aborted() {
         }
     });
 }
+
+#[test]
+#[ignore = "needs the doubles"]
+fn a_graph_that_waits_for_a_silent_rank_is_an_error_too() {
+    on_each_double(|double| {
+        let (end, before) = (Barrier::new(2), double.census());
+        let [survivor, _] = on_two_devices(double, |rank, stream, id| {
+            let spec = exchange(Transport::PaddedCollective).deadline(Duration::from_secs(2));
+            let (square, mut output) =
+                (Buffer::from_slice(stream, &values())?, Buffer::new(stream, 4 * TOKENS * HIDDEN)?);
+            let mut layer = Layer::parallel(
+                stream,
+                Exchange::over(stream, &spec, &nccl(stream.backend(), id, rank, 2)?)?,
+            )?;
+            let square = square.view(F32, HIDDEN, HIDDEN)?;
+            let mut weights = weights(stream, square, 1)?;
+            let work = || {
+                pass(
+                    stream,
+                    &mut layer,
+                    square,
+                    &mut weights,
+                    output.view_mut(F32, TOKENS, HIDDEN)?,
+                )
+            };
+            // SAFETY: the graph is dropped before all that it uses.
+            let mut graph = unsafe { stream.capture(work) }?;
+            let result = if rank == 0 {
+                graph.replay().and_then(|()| layer.exchange().unwrap().synchronize(stream))
+            } else {
+                Ok(())
+            };
+            end.wait();
+            result
+        });
+        assert!(matches!(survivor, Err(Error::Collective { .. })), "{survivor:?}");
+        // The abort ends once the graph is gone.
+        let has_ended = |_| {
+            thread::sleep(Duration::from_millis(10));
+            double.census().objects == before.objects
+        };
+        assert!((0..3000).any(has_ended));
+    });
+}
