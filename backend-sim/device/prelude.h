@@ -90,7 +90,7 @@ MO_SIM_UNWATCHED u64 stop(Stop why, const char* file, u32 line, u32 value = 0, u
 }
 
 // Whether MOEITY_MUTATION names this call as FILE:LINE. The call is then done wrongly, so that
-// .ci/steps/mutations can show that a test notices.
+// .ci/steps/sanitizers can show that a test notices.
 #if defined(MO_SIM_THREAD_SANITIZER)
 extern "C" char* getenv(const char*);
 static const char* const MUTATION = getenv("MOEITY_MUTATION");

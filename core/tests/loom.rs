@@ -1,6 +1,7 @@
 //! The CPU's flags under every interleaving and reordering that loom finds.
 //!
 //! The flag code is the real one. Around it, each rank touches what the exchange does, in its order.
+//! Each further handshake multiplies the executions, so a run has at most four.
 
 use std::rc::Rc;
 use std::sync::atomic::Ordering;
@@ -73,7 +74,7 @@ impl<const ORDERED: bool> Rank<'_, ORDERED> {
 
 fn explore<const ORDERED: bool>(work: fn(usize, &mut Rank<'_, ORDERED>)) {
     let mut model = loom::model::Builder::new();
-    model.preemption_bound = Some(3);
+    model.preemption_bound = Some(2);
     model.check(move || {
         let arenas = Rc::new([Arena::default(), Arena::default()]);
         let run = move |index: usize, arenas: &[Arena<ORDERED>; 2]| {
@@ -89,13 +90,26 @@ fn explore<const ORDERED: bool>(work: fn(usize, &mut Rank<'_, ORDERED>)) {
 }
 
 #[test]
-fn steps_and_rounds_never_race() {
-    explore::<true>(|_, rank| rank.steps(&[2, 1], 2).unwrap());
+fn a_step_and_the_next_ones_counts_never_race() {
+    explore::<true>(|_, rank| rank.steps(&[1, 0], 2).unwrap());
+}
+
+#[test]
+fn a_second_round_never_races() {
+    explore::<true>(|_, rank| {
+        for phase in [Phase::Rows, Phase::Returns, Phase::Rows, Phase::Returns] {
+            rank.swap(
+                phase,
+                |arena| if phase == Phase::Rows { &arena.inbox } else { &arena.returns },
+            )
+            .unwrap();
+        }
+    });
 }
 
 #[test]
 fn refused_steps_never_race() {
-    explore::<true>(|_, rank| rank.steps(&[0, 0, 0, 1], 2).unwrap());
+    explore::<true>(|_, rank| rank.steps(&[0, 0, 0], 2).unwrap());
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! The files around a Mixture-of-Experts layer. `docs/models.md` lists the models.
+//! The files around a Mixture-of-Experts layer. `docs/routing.md` lists the models.
 //!
 //! ```no_run
 //! use moeity_formats::{Checkpoint, ModelConfig};
