@@ -145,7 +145,7 @@ pub fn long_prefill(context: &Context) -> Checked {
         moe.combine(stream, combine)
     })?;
 
-    let indices = stream.read::<u32>(indices.as_view())?;
+    let indices = stream.read::<i32>(indices.as_view())?;
     for start in (0..ROWS).step_by(RUN) {
         let run = stream.read::<u8>(rows.as_view().slice_rows(start..start + RUN)?)?;
         for (row, bytes) in (start..).zip(run.chunks(ROW_BYTES)) {
