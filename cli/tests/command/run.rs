@@ -37,7 +37,8 @@ fn matches_on_any_ranks(call: impl Fn() -> Call, case: &Path, backend: &str, nam
     let [one, others @ ..] = [1, 2, 3, 8]
         .map(|ranks| call().words(&format!("--backend {backend} --ranks {ranks}")).succeeds());
     assert_like_transformers(&one.tensors(), &read(case), &format!("{name} on {backend}"));
-    assert_eq!((one.tensors()["output"].dtype(), &*one.stderr), (DType::BF16, ""));
+    assert_eq!(one.tensors()["output"].dtype(), DType::BF16);
+    assert!(one.stderr.lines().all(|line| line.starts_with("downloading")), "{}", one.stderr);
     assert!(
         others.iter().all(|other| other.bytes == one.bytes),
         "{name} on {backend} depends on the ranks"
