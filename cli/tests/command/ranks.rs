@@ -71,7 +71,7 @@ mod processes {
         Some((fields.next()?.into(), fields.next()?.parse().ok()?))
     }
 
-    /// An endless run, and its ranks once they have waited for one another many times.
+    /// An endless run, and its ranks once they are well into their steps.
     fn start(sandbox: &Sandbox) -> (Child, [u32; 3]) {
         let mut call = run(sandbox, "mixtral")
             .words("--backend cpu --transport processes --ranks 3 --deadline 3 --steps 1000000000");
@@ -80,11 +80,11 @@ mod processes {
             fs::read_to_string(format!("/proc/{pid}/{name}")).unwrap_or_default()
         };
         let is_running = |pid| {
-            let status = file(pid, "status");
-            let switches = status.lines().filter_map(|line| {
-                line.split_once("voluntary_ctxt_switches:")?.1.trim().parse::<u64>().ok()
-            });
-            file(pid, "maps").matches("memfd:moeity").count() == 3 && switches.sum::<u64>() > 200
+            // User and system time, in hundredths of a second.
+            let stat = file(pid, "stat");
+            let ticks =
+                stat.split(' ').skip(13).take(2).filter_map(|ticks| ticks.parse::<u64>().ok());
+            file(pid, "maps").matches("memfd:moeity").count() == 3 && ticks.sum::<u64>() > 30
         };
         let rank = |rank: usize| {
             let pids = fs::read_dir("/proc")
