@@ -10,11 +10,13 @@ mod gpu;
 mod layer;
 
 pub use layer::{Forward, Layer, Stage};
+pub use moeity_balance as balance;
 pub use moeity_core::{
-    ADDRESS_BYTES, Arrangement, Backend, Buffer, Combine, CombineInto, Communicator, DType,
+    ADDRESS_BYTES, Arrangement, Backend, Buffer, Combine, CombineInto, Communicator, Counts, DType,
     DeviceInfo, Dispatch, Element, Endpoint, Error, Exchange, ExchangeSize, ExchangeSpec,
-    ExpertBatch, Experts, Faults, GatedMlp, Graph, Groups, Layout, MlpWeights, Moe, Permute, Phase,
-    Plan, Projection, Renormalize, Result, Round, RouteInput, Router, RowIndex, ScaleLayout, Score,
-    Shape, Shared, Sort, Spec, Status, Step, Stream, TokenBatch, Transport, View, ViewMut, bf16,
-    f16, limits,
+    ExpertBatch, Experts, Faults, GatedMlp, Graph, Groups, Layout, MlpWeights, Moe, Pass, PassKind,
+    Permute, Phase, Placement, Plan, Projection, Recording, Renormalize, Result, Round, RouteInput,
+    Router, RowIndex, ScaleLayout, Score, Shape, Shared, Sort, Spec, Status, Step, Stream,
+    TokenBatch, TokenRoutes, Topology, Transport, View, ViewMut, bf16, f16, limits,
 };
+pub use moeity_profile as profile;

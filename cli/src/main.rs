@@ -4,8 +4,11 @@ mod backend;
 mod bench;
 mod check;
 mod failure;
+mod load;
 mod output;
+mod plan;
 mod ranks;
+mod report;
 mod route;
 mod run;
 mod size;
@@ -41,6 +44,12 @@ enum Command {
     Bench(bench::Args),
     /// Show the memory that one rank of an exchange needs
     Size(size::Args),
+    /// Show recorded expert load
+    Load(load::Args),
+    /// Place experts on ranks, from recorded load
+    Plan(plan::Args),
+    /// Say which rank is late and why, from traces and recordings
+    Report(report::Args),
     /// Run many small steps between ranks with random delays, and check every one
     Soak(soak::Args),
 }
@@ -60,6 +69,9 @@ fn execute(command: Command, output: Output) -> Result<()> {
         Command::Check(args) => check::execute(&args, output),
         Command::Bench(args) => bench::execute(&args, output),
         Command::Size(args) => size::execute(&args, output),
+        Command::Load(args) => load::execute(&args, output),
+        Command::Plan(args) => plan::execute(&args, output),
+        Command::Report(args) => report::execute(&args, output),
         Command::Soak(args) => soak::execute(&args, output),
     }
 }

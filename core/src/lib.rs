@@ -20,12 +20,15 @@ mod layout;
 pub mod limits;
 pub mod math;
 pub mod ops;
+mod placement;
+mod record;
 pub mod reference;
 mod router;
 mod spec;
 mod stage;
 mod status;
 mod stream;
+pub mod timeline;
 mod view;
 
 pub use backend::{Backend, DeviceInfo};
@@ -39,6 +42,8 @@ pub use exchange::{
 pub use experts::{ExpertBatch, Experts, GatedMlp, MlpWeights, Projection, RowIndex};
 pub use half::{bf16, f16};
 pub use layout::{Arrangement, Layout};
+pub use placement::{Placement, Topology};
+pub use record::{Counts, Pass, PassKind, Recording, TokenRoutes};
 pub use router::{Groups, Renormalize, Router, Score};
 pub use spec::Spec;
 pub use stage::{Combine, Moe, Permute, RouteInput, ScaleLayout, Shared, Sort};

@@ -18,6 +18,10 @@ pub const MAX_ROWS: usize = i32::MAX as usize;
 pub const MAX_PACKED_TOKENS: usize = (1 << 24) - 1;
 /// Ranks in an exchange.
 pub const MAX_RANKS: usize = 1024;
+/// Slots for experts' weights in one layer, on all ranks together.
+pub const MAX_EXPERT_SLOTS: usize = 4096;
+/// Layers in a placement or a recording.
+pub const MAX_LAYERS: usize = 1024;
 
 pub(crate) fn at_most(what: &'static str, value: usize, limit: usize) -> Result<()> {
     if value > limit { Err(Error::Limit { what, value, limit }) } else { Ok(()) }
@@ -30,4 +34,12 @@ pub(crate) fn positive(argument: &'static str, value: usize) -> Result<()> {
 pub(crate) fn hidden_size(hidden: usize) -> Result<()> {
     positive("hidden size", hidden)?;
     at_most("the hidden size", hidden, MAX_HIDDEN)
+}
+
+/// Checks the sizes of a table with a row for each layer and a column for each expert.
+pub(crate) fn expert_table(layers: usize, experts: usize) -> Result<()> {
+    positive("layers", layers)?;
+    positive("experts", experts)?;
+    at_most("the number of layers", layers, MAX_LAYERS)?;
+    at_most("the number of experts", experts, MAX_EXPERTS + MAX_SHARED_EXPERTS)
 }

@@ -37,14 +37,16 @@ macro_rules! files {
 
 const TARGET: &[File] = files!["target.h"];
 const COMMON: &[File] = files!["threads.h", "math.h", "access.h"];
-const SORT: &[File] = files!["index.h", "sort.cu"];
-const ROUTE: &[File] = files!["index.h", "sort.cu", "select.h", "route.cu"];
+const SORT: &[File] = files!["index.h", "record.h", "replicas.h", "sort.cu"];
+const ROUTE: &[File] =
+    files!["index.h", "record.h", "replicas.h", "sort.cu", "select.h", "route.cu"];
 const PERMUTE: &[File] = files!["copy.h", "permute.cu"];
 const QUANTIZE: &[File] = files!["copy.h", "permute.cu", "quantize.cu"];
 const COMBINE: &[File] = files!["terms.h", "combine.cu"];
 const MULTIPLY: &[File] = files!["multiply.cu"];
-const HANDSHAKE: &[File] = files!["index.h", "wiring.h", "handshake.cu"];
-const SEND: &[File] = files!["wiring.h", "send.cu"];
+const HANDSHAKE: &[File] =
+    files!["index.h", "record.h", "replicas.h", "wiring.h", "shares.h", "handshake.cu"];
+const SEND: &[File] = files!["record.h", "replicas.h", "wiring.h", "send.cu"];
 const INBOX: &[File] = files!["index.h", "terms.h", "copy.h", "wiring.h", "inbox.cu"];
 
 /// The dynamic shared memory that every target gives a block without being asked.
@@ -125,7 +127,7 @@ kernels! {
     /// Finds each token's ranks, for rows by token.
     FindRanks = "find_ranks": "find_ranks"(RanksArgs) in SEND, Sorting, 256 threads, 0;
     /// Signals and waits for the other ranks, and plans rounds.
-    Handshake = "handshake": "handshake"(HandshakeArgs) in HANDSHAKE, Signalling, 256 threads, 17 << 10;
+    Handshake = "handshake": "handshake"(HandshakeArgs) in HANDSHAKE, Signalling, 256 threads, 33 << 10;
     /// Writes tokens to their ranks.
     Send = "send": "send"(SendArgs) in SEND, MovingToPeers, 256 threads, 25 << 10;
     /// Copies the inbox into the layout.

@@ -1,8 +1,11 @@
 //! The built binary, as a user runs it.
 
 mod hub;
+mod load;
 mod mock_hub;
+mod plan;
 mod ranks;
+mod report;
 mod reports;
 mod route;
 mod run;

@@ -16,6 +16,7 @@ mod calls;
 mod collective;
 mod exchange;
 mod memory;
+pub mod record;
 mod runtime;
 
 pub use calls::*;

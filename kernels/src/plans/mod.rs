@@ -40,7 +40,7 @@ struct Grid {
 
 /// Room for any kernel's argument.
 #[repr(align(8))]
-struct ArgumentBytes([u8; 768]);
+struct ArgumentBytes([u8; 1024]);
 
 impl Gpu {
     /// # Safety

@@ -1,0 +1,1 @@
+//! Load statistics and the placement planner of moeity.

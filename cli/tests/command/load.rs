@@ -1,0 +1,1 @@
+//! `moeity load`.

@@ -1,0 +1,1 @@
+//! The state of a recorder, and what a counting stage adds to it.

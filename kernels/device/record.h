@@ -1,0 +1,1 @@
+// Adding a call's counts to a recorder.

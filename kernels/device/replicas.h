@@ -1,0 +1,1 @@
+// Choosing among the replicas of an expert.

@@ -1,0 +1,1 @@
+//! Spans, traces and their analysis for moeity.
