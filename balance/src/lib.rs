@@ -1,1 +1,25 @@
-//! Load statistics and the placement planner of moeity.
+//! Load statistics and the placement planner of moeity. `docs/balance.md` is the manual.
+//!
+//! ```
+//! use moeity_balance::{Load, Planner, copies};
+//! use moeity_core::Topology;
+//!
+//! let planner = Planner::new(Topology::new(2, 6)?);
+//! let first = planner.plan(&Load::from_counts(1, 4, &[90, 10, 10, 10])?)?;
+//! let second = planner.replan(&Load::from_counts(1, 4, &[10, 10, 10, 90])?, &first.placement)?;
+//! assert!(second.imbalance < 1.01);
+//! for copy in copies(&first.placement, &second.placement)? {
+//!     println!("expert {} goes from {:?} to {:?}", copy.expert, copy.from, copy.to);
+//! }
+//! # Ok::<(), moeity_core::Error>(())
+//! ```
+
+mod copies;
+mod load;
+mod planner;
+mod search;
+mod sglang;
+
+pub use copies::{Location, WeightCopy, copies};
+pub use load::Load;
+pub use planner::{Dispatch, Plan, Planner};

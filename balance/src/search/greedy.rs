@@ -1,0 +1,72 @@
+//! The greedy method of DeepSeek's EPLB, which is the yardstick of replanning.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::collections::binary_heap::PeekMut;
+
+use super::layer::Key;
+use super::{Layer, Pool, groups, largest};
+
+/// Gives each spare slot of a pool to the expert with the highest load a replica, up to `most`
+/// replicas. Slots that are left then stay uncounted.
+pub(crate) fn replica_counts(layer: &Layer, pools: &[Pool], most: usize) -> Vec<u32> {
+    let mut counts = vec![1_u32; layer.weights.len()];
+    for pool in pools.iter().filter(|_| most > 1) {
+        let experts = pool.experts.iter().map(|&expert| expert as usize);
+        let mut hottest: BinaryHeap<_> =
+            experts.map(|expert| Key::new(layer.weights[expert], expert)).collect();
+        for _ in pool.experts.len()..pool.ranks.len() * layer.width() {
+            let Some(mut top) = hottest.peek_mut() else { break };
+            let expert = top.index();
+            counts[expert] += 1;
+            if counts[expert] as usize == most {
+                PeekMut::pop(top);
+            } else {
+                *top = Key::new(layer.weights[expert] / f64::from(counts[expert]), expert);
+            }
+        }
+    }
+    counts
+}
+
+/// The peak of the greedy method's plan, which may have an expert twice on a rank.
+pub(crate) fn greedy_peak(layer: &Layer) -> f64 {
+    let pools = match layer.groups {
+        Some(groups) => {
+            let homes = groups::largest_first(&layer.group_loads(groups), layer.topology.nodes());
+            layer.pools_for(&homes)
+        }
+        None => layer.pools.clone(),
+    };
+    let counts = replica_counts(layer, &pools, usize::MAX);
+    let shares = layer.shares(&counts);
+    let peak = |pool: &Pool| {
+        let replicas = |&it: &u32| (0..counts[it as usize]).map(move |_| it as usize);
+        let items: Vec<_> = pool.experts.iter().flat_map(replicas).map(|it| shares[it]).collect();
+        largest(&pack_evenly(&items, pool.ranks.len()).1)
+    };
+    pools.iter().map(peak).fold(0.0, f64::max)
+}
+
+/// Puts each item, largest first, in the lightest bin that has less than its share of items.
+/// Returns each item's bin and each bin's load.
+pub(super) fn pack_evenly(items: &[f64], bins: usize) -> (Vec<usize>, Vec<f64>) {
+    let mut order: Vec<_> = items.iter().enumerate().map(|(at, &it)| Key::new(it, at)).collect();
+    order.sort_unstable();
+    let mut lightest: BinaryHeap<_> = (0..bins).map(|bin| Reverse(Key::new(0.0, bin))).collect();
+    let (mut homes, mut loads) = (vec![0; items.len()], vec![0.0; bins]);
+    let mut room = vec![items.len() / bins; bins];
+    for item in order.into_iter().rev().map(Key::index) {
+        let Some(mut top) = lightest.peek_mut() else { break };
+        let bin = top.0.index();
+        homes[item] = bin;
+        loads[bin] += items[item];
+        room[bin] -= 1;
+        if room[bin] == 0 {
+            PeekMut::pop(top);
+        } else {
+            *top = Reverse(Key::new(loads[bin], bin));
+        }
+    }
+    (homes, loads)
+}

@@ -1,0 +1,91 @@
+//! Replanning: the ways to repair each layer, from the cheapest to a fresh plan.
+
+use super::fresh::fresh_in;
+use super::moves::keep_ranks;
+use super::pack::vacate;
+use super::{
+    Descent, Goal, Layer, Options, Pool, Row, choose, fill, greedy_peak, groups, imbalance, mean,
+    replica_counts,
+};
+
+/// Just inside 1%, since the engines' own greedy plans round and break ties differently.
+pub(crate) const TOLERANCE: f64 = 1.0095;
+
+pub(crate) fn replan(layers: &[Layer], old: &[Row], max_moves: Option<usize>) -> Vec<Row> {
+    let greedy: Vec<_> = layers.iter().map(greedy_peak).collect();
+    let target = TOLERANCE * mean(layers, greedy.iter().copied());
+    if max_moves.is_none() && imbalance(layers, old) <= target && keeps_groups(layers, old) {
+        return old.to_vec();
+    }
+    let options = layers.iter().zip(old).zip(greedy).map(|((layer, old), greedy)| {
+        let bound = layer.lower_bound;
+        let (near, level) = (greedy * TOLERANCE, greedy.max(bound));
+        match max_moves {
+            None => mended(layer, old, &[near, (near + level) / 2.0]),
+            Some(_) => improved(layer, old, &[near, level, (level + bound) / 2.0, bound]),
+        }
+    });
+    choose(options.collect(), max_moves.map_or(Goal::Imbalance(target), Goal::Moves))
+}
+
+pub(crate) fn keeps_groups(layers: &[Layer], rows: &[Row]) -> bool {
+    layers.iter().zip(rows).all(|(layer, row)| !layer.has_load || groups::are_gathered(layer, row))
+}
+
+/// Options that begin with the old row, whatever rules it breaks.
+fn improved<'a>(layer: &'a Layer, old: &'a [u32], ceilings: &[f64]) -> Options<'a> {
+    let mut options = Options::new(layer, old);
+    options.explore(Descent::new(layer, old.to_vec()), ceilings);
+    if layer.has_load {
+        rebuild(&mut options, layer, old, ceilings);
+    }
+    options
+}
+
+/// Options that keep the rules. Duplicates stay only if the layer would be worse without them.
+fn mended<'a>(layer: &'a Layer, old: &'a [u32], ceilings: &[f64]) -> Options<'a> {
+    let is_gathered = groups::are_gathered(layer, old);
+    if !layer.has_load || (is_gathered && !has_duplicates(layer, old)) {
+        return improved(layer, old, ceilings);
+    }
+    let mut options = Options::new(layer, old);
+    rebuild(&mut options, layer, old, ceilings);
+    let before = layer.peak(old);
+    if options.lowest_peak() <= before {
+        options.keep_below(before);
+    } else if is_gathered {
+        return improved(layer, old, ceilings);
+    }
+    options
+}
+
+/// Adds descents from the greedy replica counts, then from the best homes of groups, then from a
+/// fresh plan. The costlier starts are tried only while the last ceiling is out of reach.
+fn rebuild<'a>(options: &mut Options<'a>, layer: &'a Layer, old: &'a [u32], ceilings: &[f64]) {
+    let is_short =
+        |options: &Options| ceilings.last().is_some_and(|&it| options.lowest_peak() > it);
+    let recounted = |pools: &[Pool]| {
+        let counts = replica_counts(layer, pools, layer.pool_size());
+        Descent::new(layer, fill(layer, pools, &counts, vacate(layer, pools, &counts, old)))
+    };
+    let present = groups::present_pools(layer, old);
+    options.explore(recounted(&present), ceilings);
+    let balanced = groups::balanced_pools(layer, old);
+    if is_short(options) && balanced != present {
+        options.explore(recounted(&balanced), ceilings);
+    }
+    if is_short(options) {
+        let fresh = keep_ranks(layer, old, &fresh_in(layer, &balanced));
+        options.explore(Descent::new(layer, fresh), ceilings);
+    }
+}
+
+/// Whether a rank holds an expert twice, and lacks another of its pool.
+fn has_duplicates(layer: &Layer, row: &[u32]) -> bool {
+    row.chunks(layer.width()).any(|rank| {
+        let mut distinct = rank.to_vec();
+        distinct.sort_unstable();
+        distinct.dedup();
+        distinct.len() < rank.len().min(layer.pools[0].experts.len())
+    })
+}
