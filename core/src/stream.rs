@@ -124,6 +124,13 @@ impl Stream {
         recorded.and(graph)
     }
 
+    /// Whether the stream is recording a graph, whoever started that.
+    #[doc(hidden)]
+    pub fn is_capturing(&self) -> Result<bool> {
+        // SAFETY: `self` keeps the stream valid.
+        unsafe { self.runtime().is_capturing(self.raw) }
+    }
+
     pub(crate) fn runtime(&self) -> &dyn Runtime {
         self.backend.runtime()
     }

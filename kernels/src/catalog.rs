@@ -3,8 +3,8 @@
 use std::fmt::Write;
 
 use crate::arguments::{
-    self, CombineArgs, HandshakeArgs, InboxArgs, MlpArgs, PermuteArgs, ProjectArgs, RanksArgs,
-    RouteArgs, SendArgs, SortArgs,
+    self, CombineArgs, HandshakeArgs, InboxArgs, MarkArgs, MlpArgs, PermuteArgs, ProjectArgs,
+    RanksArgs, RouteArgs, SendArgs, SortArgs,
 };
 use crate::constants;
 use crate::twin::Twin;
@@ -24,6 +24,8 @@ pub enum Role {
     Multiplying,
     /// Flags between devices, at system scope.
     Signalling,
+    /// The clock, into memory that the host reads meanwhile. It waits for nothing.
+    Timing,
 }
 
 /// A file of the device source: its name and its text.
@@ -48,6 +50,7 @@ const HANDSHAKE: &[File] =
     files!["index.h", "record.h", "replicas.h", "wiring.h", "shares.h", "handshake.cu"];
 const SEND: &[File] = files!["record.h", "replicas.h", "wiring.h", "send.cu"];
 const INBOX: &[File] = files!["index.h", "terms.h", "copy.h", "wiring.h", "inbox.cu"];
+const TIMELINE: &[File] = files!["timeline.cu"];
 
 /// The dynamic shared memory that every target gives a block without being asked.
 pub(crate) const SHARED_LIMIT: usize = 48 << 10;
@@ -134,6 +137,8 @@ kernels! {
     Receive = "receive": "receive"(InboxArgs) in INBOX, MovingRows, 256 threads, 0;
     /// Writes the experts' outputs to their tokens' ranks.
     SendBack = "send_back": "send_back"(InboxArgs) in INBOX, MovingToPeers, 256 threads, 12 << 10;
+    /// Writes the clock into the profiler's ring.
+    Mark = "mark": "mark"(MarkArgs) in TIMELINE, Timing, 64 threads, 0;
 }
 
 impl Kernel {

@@ -18,6 +18,7 @@ mod exchange;
 mod memory;
 pub mod record;
 mod runtime;
+pub mod timeline;
 
 pub use calls::*;
 pub use collective::{Collective, Span, Transfer, Wait};
@@ -43,6 +44,14 @@ pub trait Operations:
     fn launches(&self) -> Option<u64> {
         None
     }
+
+    /// Writes the clock into a ring, in ticks of [`AllToAll::ticks_per_second`]. A backend whose
+    /// memory is not the host's must override it.
+    unsafe fn mark(&self, _stream: RawStream, call: &timeline::MarkCall) -> Result<()> {
+        // SAFETY: the caller's promise, for a backend that works on the host.
+        unsafe { timeline::mark_on_host(call) };
+        Ok(())
+    }
 }
 
 /// What a plan will run.
@@ -59,6 +68,8 @@ pub enum Stages {
     GatedMlp,
     /// The all-to-all.
     Exchange,
+    /// [`Operations::mark`].
+    Timeline,
 }
 
 /// From logits to ids and weights.

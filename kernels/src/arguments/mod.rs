@@ -2,11 +2,19 @@
 
 mod exchange;
 mod stages;
+mod timeline;
 
 pub(crate) use exchange::{HandshakeArgs, InboxArgs, RanksArgs, SendArgs};
 pub(crate) use stages::*;
+pub(crate) use timeline::MarkArgs;
 
 /// The C++ twins of them all.
 pub(crate) fn declarations() -> String {
-    stages::declarations() + &exchange::declarations()
+    [
+        stages::declarations(),
+        exchange::declarations(),
+        timeline::declarations(),
+        timeline::constants(),
+    ]
+    .concat()
 }

@@ -5,9 +5,11 @@ mod multiply;
 mod route;
 mod rows;
 mod sort;
+mod timeline;
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use moeity_core::ops::timeline::MarkCall;
 use moeity_core::ops::{Operations, RawStream, Runtime, Stages};
 use moeity_core::{Backend, Result};
 
@@ -84,11 +86,17 @@ impl Operations for Gpu {
             Stages::Projection => vec![Project],
             Stages::GatedMlp => vec![GateAndUp, Down],
             Stages::Exchange => vec![FindRanks, Handshake, Send, Receive, SendBack],
+            Stages::Timeline => vec![Mark],
         };
         self.device.load(&kernels)
     }
 
     fn launches(&self) -> Option<u64> {
         Some(self.launches.load(Ordering::Relaxed))
+    }
+
+    unsafe fn mark(&self, stream: RawStream, call: &MarkCall) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.launch_mark(stream, call) }
     }
 }

@@ -92,7 +92,7 @@ impl Compiled {
                 Check::WideAccess,
                 of_roles(&[Role::MovingRows, Role::MovingToPeers], self.wide_access()),
             ),
-            (Check::SystemScope, of_roles(&[Role::Signalling], self.system_scope())),
+            (Check::SystemScope, of_roles(&[Role::Signalling, Role::Timing], self.system_scope())),
             (Check::SystemScope, of_roles(&[Role::MovingToPeers], self.fences_for_peers())),
             (Check::ExactArithmetic, arithmetic),
         ];
