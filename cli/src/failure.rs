@@ -70,6 +70,6 @@ pub fn warn(message: impl Display) {
 }
 
 fn tell(kind: &str, message: impl Display) {
-    // `eprintln!` would panic on a closed pipe.
-    let _ = writeln!(std::io::stderr(), "{kind}: {message}");
+    // `eprintln!` would panic on a closed pipe, and let other ranks' processes into the line.
+    let _ = std::io::stderr().write_all(format!("{kind}: {message}\n").as_bytes());
 }

@@ -90,5 +90,11 @@ unsafe extern "C" {
 /// For programs that know nothing of the double.
 extern "C" fn report() {
     let Census { kernels, misuses, objects, .. } = census();
-    eprintln!("driver double: {kernels} kernels run, {misuses} misuses, {objects} objects leaked");
+    say(&format!("{kernels} kernels run, {misuses} misuses, {objects} objects leaked"));
+}
+
+/// Prints a line in one write, since ranks that are processes share their standard error.
+pub(crate) fn say(what: &str) {
+    let line = format!("driver double: {what}\n");
+    eprint!("{line}");
 }

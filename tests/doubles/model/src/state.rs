@@ -116,7 +116,7 @@ impl State {
 
     pub(crate) fn misuse(&mut self, what: &str) {
         self.misuses += 1;
-        eprintln!("driver double: {what}");
+        crate::control::say(what);
     }
 
     pub(crate) fn objects(&self) -> usize {
