@@ -15,8 +15,9 @@ pub use moeity_core::{
     ADDRESS_BYTES, Arrangement, Backend, Buffer, Combine, CombineInto, Communicator, Counts, DType,
     DeviceInfo, Dispatch, Element, Endpoint, Error, Exchange, ExchangeSize, ExchangeSpec,
     ExpertBatch, Experts, Faults, GatedMlp, Graph, Groups, Layout, MlpWeights, Moe, Pass, PassKind,
-    Permute, Phase, Placement, Plan, Projection, Recording, Renormalize, Result, Round, RouteInput,
-    Router, RowIndex, ScaleLayout, Score, Shape, Shared, Sort, Spec, Status, Step, Stream,
-    TokenBatch, TokenRoutes, Topology, Transport, View, ViewMut, bf16, f16, limits,
+    Permute, Phase, Placement, Plan, Projection, Record, Recorder, RecorderSpec, Recording,
+    Renormalize, Replicas, Result, Round, RouteInput, Router, RowIndex, ScaleLayout, Score, Shape,
+    Shared, Sort, Spec, Status, Step, Stream, TokenBatch, TokenRoutes, Topology, Transport, View,
+    ViewMut, bf16, f16, limits,
 };
 pub use moeity_profile as profile;

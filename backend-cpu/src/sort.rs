@@ -32,8 +32,85 @@ impl Output<'_> {
     }
 }
 
+/// Finds each assignment's bucket, in order.
+trait Buckets {
+    fn of(&mut self, index: usize, faults: &mut Faults) -> Option<usize>;
+
+    /// Goes back to the first assignment.
+    fn rewind(&mut self) {}
+}
+
+struct Experts<'a> {
+    targets: Targets<'a>,
+    experts: usize,
+    keeps_remote: bool,
+}
+
+impl Buckets for Experts<'_> {
+    #[inline(always)]
+    fn of(&mut self, index: usize, faults: &mut Faults) -> Option<usize> {
+        let expert = self.targets.global(index, faults).filter(|&id| id < self.experts)?;
+        let local = self.targets.local(expert, faults);
+        if self.keeps_remote { Some(expert) } else { local }
+    }
+}
+
+/// This rank's slots, as each expert's rows take its replicas in turn.
+struct Slots<'a> {
+    experts: Experts<'a>,
+    chooser: &'a (host::Table<'a>, u32),
+    /// Each expert's next replica.
+    next: &'a mut [u16],
+}
+
+impl Buckets for Slots<'_> {
+    #[inline(always)]
+    fn of(&mut self, index: usize, faults: &mut Faults) -> Option<usize> {
+        let expert = self.experts.of(index, faults)?;
+        let (slots, next) = (self.chooser.0.slots_of(expert), &mut self.next[expert]);
+        let slot = slots[usize::from(*next)];
+        *next = if usize::from(*next) + 1 == slots.len() { 0 } else { *next + 1 };
+        self.chooser.0.local(slot as usize)
+    }
+
+    fn rewind(&mut self) {
+        let (table, turn) = self.chooser;
+        for (expert, next) in self.next.iter_mut().enumerate() {
+            let replicas = table.slots_of(expert).len() as u32;
+            *next = if replicas == 1 { 0 } else { (turn % replicas) as u16 };
+        }
+    }
+}
+
 impl<S: Simd> Sorting for Tuned<S> {
     unsafe fn sort(&self, _: RawStream, call: &SortCall) -> Result<()> {
+        // SAFETY: the caller vouches for the call.
+        unsafe {
+            let experts = Experts {
+                targets: Targets::of(&call.assignments),
+                experts: call.assignments.experts,
+                keeps_remote: call.layout.keeps_remote,
+            };
+            let Some(chooser) = &host::take_turn(call) else {
+                return self.sort_by(call, experts, None);
+            };
+            let mut memory = [MaybeUninit::uninit(); MAX_BUCKETS];
+            let next = filled(&mut memory, call.keys(), 0);
+            self.sort_by(call, Slots { experts, chooser, next }, Some(chooser))
+        }
+    }
+}
+
+impl<S: Simd> Tuned<S> {
+    /// # Safety
+    ///
+    /// As for [`Sorting::sort`].
+    unsafe fn sort_by(
+        &self,
+        call: &SortCall,
+        mut bucket: impl Buckets,
+        chooser: Option<&(host::Table<'_>, u32)>,
+    ) -> Result<()> {
         let &SortCall { assignments, layout, buckets, rows, .. } = call;
         let (tokens, slots, count) =
             (assignments.ids.rows, assignments.ids.cols, assignments.ids.elements());
@@ -49,21 +126,26 @@ impl<S: Simd> Sorting for Tuned<S> {
             )
         };
         let mut faults = Faults::NONE;
-        let bucket_of = |index, faults: &mut Faults| {
-            let expert = targets.global(index, faults).filter(|&id| id < assignments.experts)?;
-            let local = targets.local(expert, faults);
-            if layout.keeps_remote { Some(expert) } else { local }
-        };
+        let mut memory = [MaybeUninit::uninit(); MAX_BUCKETS];
+        let sizes = filled(&mut memory, buckets, 0_u32);
+        bucket.rewind();
+        for index in 0..count {
+            if let Some(bucket) = bucket.of(index, &mut faults) {
+                sizes[bucket] += 1;
+            }
+        }
+        bucket.rewind();
+        if call.record.is_some() {
+            self.simd.run(
+                #[inline(always)]
+                // SAFETY: the caller vouches for the recorder.
+                || unsafe { host::record_sort(call, sizes, chooser) },
+            );
+        }
 
         // A bucket's next row, and the end of its live rows.
         let mut memory = [MaybeUninit::uninit(); MAX_BUCKETS];
         let cursors = filled(&mut memory, buckets, (0_u32, 0_u32));
-        for index in 0..count {
-            if let Some(bucket) = bucket_of(index, &mut faults) {
-                cursors[bucket].1 += 1;
-            }
-        }
-
         let (mut indices, mut row_weights) =
             (output(call.indices, rows), output(call.row_weights, rows));
         let (mut counts, mut offsets) =
@@ -77,7 +159,7 @@ impl<S: Simd> Sorting for Tuned<S> {
         };
         let (mut start, mut blocks) = (0, 0);
         for (bucket, cursor) in cursors.iter_mut().enumerate() {
-            let wanted = cursor.1 as usize;
+            let wanted = sizes[bucket] as usize;
             let (room, new_blocks) = match layout.arrangement {
                 Arrangement::Masked(max_rows) => (max_rows, 0),
                 Arrangement::Blocks(block) if block == 1 || wanted == 0 => (wanted, wanted),
@@ -115,7 +197,7 @@ impl<S: Simd> Sorting for Tuned<S> {
             for slot in 0..slots {
                 let index = token * slots + slot;
                 let mut position = -1;
-                match bucket_of(index, &mut faults).map(|bucket| &mut cursors[bucket]) {
+                match bucket.of(index, &mut faults).map(|bucket| &mut cursors[bucket]) {
                     None => {}
                     Some((next, end)) if next == end => faults |= Faults::OVERFLOW,
                     Some((next, _)) => {

@@ -49,6 +49,9 @@ pub enum Error {
     #[error("rank {peer} is lost: it gave up, or its {phase} missed the deadline")]
     PeerLost { peer: usize, phase: Phase },
 
+    #[error("rank {peer} has another placement than rank 0; all must update on the same step")]
+    PlacementMismatch { peer: usize },
+
     /// A collective library that cannot say which peer is at fault.
     #[error("{library} failed while moving {phase}: {reason}")]
     Collective { library: &'static str, phase: Phase, reason: String },

@@ -23,6 +23,7 @@ pub mod ops;
 mod placement;
 mod record;
 pub mod reference;
+mod replicas;
 mod router;
 mod spec;
 mod stage;
@@ -43,7 +44,8 @@ pub use experts::{ExpertBatch, Experts, GatedMlp, MlpWeights, Projection, RowInd
 pub use half::{bf16, f16};
 pub use layout::{Arrangement, Layout};
 pub use placement::{Placement, Topology};
-pub use record::{Counts, Pass, PassKind, Recording, TokenRoutes};
+pub use record::{Counts, Pass, PassKind, Record, Recorder, RecorderSpec, Recording, TokenRoutes};
+pub use replicas::Replicas;
 pub use router::{Groups, Renormalize, Router, Score};
 pub use spec::Spec;
 pub use stage::{Combine, Moe, Permute, RouteInput, ScaleLayout, Shared, Sort};

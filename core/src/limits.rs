@@ -22,6 +22,8 @@ pub const MAX_RANKS: usize = 1024;
 pub const MAX_EXPERT_SLOTS: usize = 4096;
 /// Layers in a placement or a recording.
 pub const MAX_LAYERS: usize = 1024;
+/// Passes in a recorder's ring.
+pub const MAX_RECORDED_PASSES: usize = 1 << 20;
 
 pub(crate) fn at_most(what: &'static str, value: usize, limit: usize) -> Result<()> {
     if value > limit { Err(Error::Limit { what, value, limit }) } else { Ok(()) }

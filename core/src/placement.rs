@@ -68,6 +68,14 @@ impl Topology {
     pub fn node_of(&self, rank: usize) -> usize {
         rank / self.ranks_per_node()
     }
+
+    pub(crate) fn check_room(&self, experts: usize) -> Result<()> {
+        if self.slots < experts {
+            let reason = format!("are {}, too few for {experts} experts", self.slots);
+            return Err(Error::invalid("slots", reason));
+        }
+        Ok(())
+    }
 }
 
 /// Which expert each slot of each layer holds. Every expert has at least one slot, its *replicas*.
@@ -139,9 +147,5 @@ impl Placement {
 
 fn check_sizes(topology: Topology, layers: usize, experts: usize) -> Result<()> {
     expert_table(layers, experts)?;
-    if topology.slots < experts {
-        let reason = format!("are {}, too few for {experts} experts", topology.slots);
-        return Err(Error::invalid("slots", reason));
-    }
-    Ok(())
+    topology.check_room(experts)
 }

@@ -15,12 +15,12 @@ MO_INLINE void signal(const Wiring& w, u64 value) {
 
 // Where a rank's counts for this step start in a table.
 MO_INLINE u32 counts_of(const Wiring& w, const ExchangeState& state, u32 rank) {
-    return (state.steps % 2 * w.ranks + rank) * w.buckets;
+    return (state.steps % 2 * w.ranks + rank) * w.count_words;
 }
 
 MO_INLINE void post_counts(const Wiring& w, const ExchangeState& state) {
-    for (u32 bucket = thread_index(); bucket < w.buckets; bucket += block_threads()) {
-        const u32 counted = w.sent_counts[bucket], index = counts_of(w, state, w.rank) + bucket;
+    for (u32 word = thread_index(); word < w.count_words; word += block_threads()) {
+        const u32 counted = w.sent_counts[word], index = counts_of(w, state, w.rank) + word;
         for (u32 peer = 0; peer < w.ranks; ++peer) store(global_bytes(w.peers[peer].counts), index, counted);
     }
     fence_system();
@@ -65,21 +65,88 @@ MO_INLINE u32 wait_for_peers(const HandshakeArgs& a, u64 epoch, u32* verdict, u6
     return *verdict;
 }
 
+// The failure of the first rank whose placement is not rank 0's, if there is one.
+MO_INLINE u32 compare_placements(const Wiring& w, const ExchangeState& state, u32* first) {
+    if (thread_index() == 0) *first = 0;
+    sync_block();
+    const u32* expected = w.all_counts + counts_of(w, state, 0) + w.counted + STAMP_FINGERPRINT;
+    for (u32 rank = thread_index(); rank < w.ranks; rank += block_threads()) {
+        const u32* found = expected + rank * w.count_words;
+        if (found[0] != expected[0] || found[1] != expected[1]) atomic_max_shared(first, w.ranks - rank);
+    }
+    sync_block();
+    const u32 failure = *first ? blame(w.ranks - *first, MISPLACED) : 0;
+    sync_block();
+    return failure;
+}
+
+// Finds each bucket's total, and the numbers that our rows have in it.
+MO_INLINE void number_rows(const HandshakeArgs& a, const ExchangeState& state, u32* totals) {
+    const Wiring& w = a.wiring;
+    const u32* table = w.all_counts + counts_of(w, state, 0);
+    for (u32 key = thread_index(); key < w.counted; key += block_threads()) {
+        u32 before = 0, total = 0;
+        for (u32 source = 0; source < w.ranks; ++source) {
+            const u32 counted = table[source * w.count_words + key];
+            before += source < w.rank ? counted : 0;
+            total += counted;
+        }
+        const Replicas replicas = w.shares_rows ? replicas_of(a.replicas, key) : Replicas{nullptr, 1};
+        u32 position = w.sent_offsets[key];
+        if (replicas.count == 1) {
+            const u32 bucket = w.shares_rows ? replicas.slots[0] : key;
+            w.plans[bucket].total = totals[bucket] = total;
+            w.plans[bucket].number_shift = before - position;
+            if (w.shares_rows) w.slot_counts[bucket] = w.sent_counts[key];
+            continue;
+        }
+        share_rows(afresh(a), replicas, table + key, total, table[w.counted + STAMP_TURN] + key);
+        MO_NO_UNROLL for (u32 index = 0; index < replicas.count; ++index) {
+            const u32 slot = replicas.slots[index];
+            totals[slot] = w.plans[slot].total;
+            w.plans[slot].number_shift -= position;
+            position += w.slot_counts[slot];
+        }
+    }
+}
+
+// A packed outbox has a run for each peer, which starts where our rows for its first slot do.
+MO_INLINE void sum_slot_counts(const Wiring& w, u32* sums, u32* spare) {
+    sync_block();
+    for (u32 slot = thread_index(); slot < w.buckets; slot += block_threads()) sums[slot] = w.slot_counts[slot];
+    block_scan(sums, w.buckets, spare);
+    for (u32 slot = thread_index(); slot <= w.buckets; slot += block_threads()) w.bucket_offsets[slot] = sums[slot];
+}
+
+// Adds our rows to the recorder, unless the step is refused.
+MO_INLINE void record_step(const HandshakeArgs& a, bool is_refused) {
+    const Wiring& w = a.wiring;
+    if (thread_index() == 0 && !is_refused) begin_entry(a.record, a.tokens);
+    sync_block();
+    const Entry entry = entry_of(a.record);
+    const auto take = [&](u32 slot) {
+        const u32 rows = w.slot_counts[slot];
+        if (w.by_token) w.slot_counts[slot] = 0;
+        return rows;
+    };
+    for (u32 expert = thread_index(); expert < a.record.experts; expert += block_threads()) {
+        const Replicas replicas = a.replicas.words ? replicas_of(a.replicas, expert) : Replicas{nullptr, 0};
+        u32 sum = a.replicas.words ? 0 : take(expert);
+        MO_NO_UNROLL for (u32 index = 0; index < replicas.count; ++index) {
+            const u32 rows = take(replicas.slots[index]);
+            if (!is_refused) add_rows(entry, a.record.experts + replicas.slots[index], rows);
+            sum += rows;
+        }
+        if (!is_refused) add_rows(entry, expert, sum);
+    }
+}
+
 // Numbers each bucket's rows by source, and finds how many rounds the busiest rank needs.
 MO_INLINE void plan_step(const HandshakeArgs& a, ExchangeState& state, u32* peak, u32* totals, u32* spare) {
     const Wiring& w = a.wiring;
     if (thread_index() == 0) *peak = 0;
-    for (u32 bucket = thread_index(); bucket < w.buckets; bucket += block_threads()) {
-        const u32* counts = w.all_counts + counts_of(w, state, 0) + bucket;
-        u32 before = 0, total = 0;
-        for (u32 source = 0; source < w.ranks; ++source) {
-            const u32 counted = counts[source * w.buckets];
-            before += source < w.rank ? counted : 0;
-            total += counted;
-        }
-        w.plans[bucket].total = totals[bucket] = total;
-        w.plans[bucket].number_shift = before - w.sent_offsets[bucket];
-    }
+    number_rows(afresh(a), state, totals);
+    if (w.shares_rows && !has_flags(w)) sum_slot_counts(w, totals + w.buckets + 1, spare);
     block_scan(totals, w.buckets, spare);
     for (u32 bucket = thread_index(); bucket < w.buckets; bucket += block_threads()) {
         const u32 base = a.index.is_masked ? bucket : first_of(w.owners, owner_of(w.owners, bucket));
@@ -132,7 +199,7 @@ MO_INLINE void plan_round(const HandshakeArgs& a, ExchangeState& state, u32 roun
         w.starts[local] = rows[base + local] - rows[base];
     }
     for (u32 peer = thread_index(); !has_flags(w) && peer < w.ranks; peer += block_threads()) {
-        const u32 start = w.delivery == PADDED ? peer * w.max_tokens : w.sent_offsets[first_of(w.owners, peer)];
+        const u32 start = w.delivery == PADDED ? peer * w.max_tokens : w.bucket_offsets[first_of(w.owners, peer)];
         w.cursors[peer] = {0, round == 0 ? 0 : w.cursors[peer].returns, start};
     }
     state.live = records[base + own] - records[base];
@@ -160,6 +227,8 @@ MO_INLINE void handshake(const HandshakeArgs& a) {
         signal(w, ++state.epoch);
     }
     if (a.waits && meets) failure = wait_for_peers(a, state.epoch, verdict, reinterpret_cast<u64*>(tables));
+    const bool has_counts = a.waits && is_counts && !state.failure;
+    if (has_counts && !failure && a.replicas.words) failure = compare_placements(w, state, peak);
     if (failure) {
         state.failure = failure;
         state.rounds = 0;
@@ -169,9 +238,12 @@ MO_INLINE void handshake(const HandshakeArgs& a) {
             store_visible(w.report + REPORT_FAILURE, flag_of(failure));
         }
     }
-    if (a.waits && is_counts && !state.failure) plan_step(a, state, peak, tables, spare);
+    if (has_counts && !failure) {
+        plan_step(afresh(a), state, peak, tables, spare);
+        if (is_recording(a.record)) record_step(afresh(a), state.rounds == 0);
+    }
     if (a.plans != NONE || state.failure) {
-        plan_round(a, state, a.plans != NONE ? a.plans : a.round, tables, tables + w.buckets + 1, spare);
+        plan_round(afresh(a), state, a.plans != NONE ? a.plans : a.round, tables, tables + w.buckets + 1, spare);
     }
     if (thread_index() == 0) *w.state = state;
 }

@@ -3,18 +3,29 @@
 
 namespace mo {
 
-MO_INLINE u32 rank_of(const Assignments& assignments, const Split& experts, u32 index, u32* status) {
-    const u32 expert = target_of(assignments, index, status).global;
-    return expert == NONE ? NONE : owner_of(experts, expert);
+// By token a replica is chosen before anything is counted, so it follows from the token alone.
+MO_INLINE u32 slot_by_token(const Wiring& w, const ReplicaTable& table, u32 index, u32 expert, u32 turn) {
+    return table.words ? choose_slot(replicas_of(table, expert), index / w.slots + w.rank, turn) : expert;
 }
 
 MO_INLINE void find_ranks(const RanksArgs& a) {
+    const Wiring& w = a.wiring;
+    const u32 turn = a.replicas.words ? a.replicas.words[STAMP_TURN] : 0;
+    if (a.replicas.words && thread_in_grid() == 0) w.sent_counts[w.counted + STAMP_OWN_TURN] = turn;
+    const auto slot_of = [&](u32 index, u32* status) {
+        const u32 expert = target_of(a.assignments, index, status).global;
+        return expert == NONE ? NONE : slot_by_token(w, a.replicas, index, expert, turn);
+    };
+    const auto rank_of = [&](u32 slot) { return slot == NONE ? NONE : owner_of(w.experts, slot); };
+    const bool records = is_recording(a.record);
     for (u32 index = thread_in_grid(); index < a.count; index += grid_threads()) {
-        u32 rank = rank_of(a.assignments, a.experts, index, a.status);
-        for (u32 earlier = index - index % a.assignments.slots; earlier < index; ++earlier) {
-            if (rank_of(a.assignments, a.experts, earlier, nullptr) == rank) rank = NONE;
+        const u32 slot = slot_of(index, a.status);
+        if (records && slot != NONE) atomic_add_global(w.slot_counts + slot, 1);
+        u32 rank = rank_of(slot);
+        for (u32 earlier = index - index % w.slots; earlier < index; ++earlier) {
+            if (rank_of(slot_of(earlier, nullptr)) == rank) rank = NONE;
         }
-        a.ranks[index] = rank;
+        w.returned[index] = rank;
     }
 }
 
@@ -37,9 +48,22 @@ MO_INLINE void for_each_trip(const Wiring& w, const Trip* trips, Work work) {
     sync_wave();
 }
 
-MO_INLINE Trip trip_of(const SendArgs& a, u32 index) {
+// The expert slot that takes an assignment, or NONE.
+MO_INLINE u32 expert_slot(const SendArgs& a, u32 index) {
     const Wiring& w = a.wiring;
     const u32 expert = target_of(a.assignments, index, nullptr).global;
+    if (expert == NONE || !a.replicas.words) return expert;
+    if (w.by_token) return slot_by_token(w, a.replicas, index, expert, w.sent_counts[w.counted + STAMP_OWN_TURN]);
+    const Replicas replicas = replicas_of(a.replicas, expert);
+    u32 number = w.sent_positions[index] - w.sent_offsets[expert], replica = 0;
+    while (replica + 1 < replicas.count && number >= w.slot_counts[replicas.slots[replica]]) {
+        number -= w.slot_counts[replicas.slots[replica++]];
+    }
+    return replicas.slots[replica];
+}
+
+MO_INLINE Trip trip_of(const SendArgs& a, u32 index, u32 expert) {
+    const Wiring& w = a.wiring;
     Trip trip = {nullptr, NONE, NONE, 0, 0, 0, NONE, 0, 0};
     if (expert == NONE) return trip;
     trip.rank = owner_of(w.experts, expert);
@@ -88,8 +112,10 @@ MO_INLINE void list_trips(const SendArgs& a, u32 token, Trip* trips, bool writes
     const Wiring& w = a.wiring;
     sync_wave();  // the last token's may still be in use
     for (u32 slot = wave_lane(); slot < w.slots; slot += LANES) {
-        trips[slot] = trip_of(a, token * w.slots + slot);
-        if (writes_index && a.round == 0) w.returned[token * w.slots + slot] = NONE;
+        const u32 index = token * w.slots + slot, expert = expert_slot(afresh(a), index);
+        trips[slot] = trip_of(afresh(a), index, expert);
+        if (writes_index && a.round == 0) w.returned[index] = NONE;
+        if (writes_index && records_ids(afresh(a).record)) record_id(afresh(a).record, a.assignments, index, expert);
     }
     sync_wave();
     for_each_trip(w, trips, [&](u32 slot) {

@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use moeity_core::ops::{Delivery, FAILED, header, report};
+use moeity_core::ops::{Delivery, FAILED, MISPLACED, header, record, report, stamp};
 use moeity_core::{DType, Faults, Phase, Score, fp8, limits, math};
 
 /// Threads that do arithmetic together.
@@ -63,6 +63,18 @@ pub(crate) fn declarations() -> String {
         ("HEADER_HOME", header::HOME as u32),
         ("HEADER_ROW", header::ROW as u32),
         ("HEADER_TARGETS", header::TARGETS as u32),
+        ("MISPLACED", MISPLACED as u32),
+        ("STAMP_FINGERPRINT", stamp::FINGERPRINT as u32),
+        ("STAMP_TURN", stamp::TURN as u32),
+        ("STAMP_OWN_TURN", stamp::OWN_TURN as u32),
+        ("STAMP_WORDS", stamp::WORDS as u32),
+        ("PASS_KINDS", record::KINDS as u32),
+        ("TOKEN_HEADER", record::TOKEN_HEADER as u32),
+        ("RECORDER_IS_ON", record::state::IS_ON as u32),
+        ("RECORDER_FIRST_LAYER", record::state::FIRST_LAYER as u32),
+        ("RECORDER_PASS", record::state::PASS as u32),
+        ("RECORDER_TOKENS", record::state::TOKENS as u32),
+        ("RECORDER_SPARE", record::state::SPARE as u32),
         ("REPORT_FAILURE", report::FAILURE as u32),
         ("REPORT_ROUNDS", report::ROUNDS as u32),
         ("REPORT_OVERFLOW", report::OVERFLOW as u32),

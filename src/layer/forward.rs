@@ -1,7 +1,8 @@
 //! The arguments of one pass, and the stages that every layer has.
 
 use moeity_core::{
-    Error, GatedMlp, Projection, Result, RouteInput, Shape, Shared, Status, Stream, View, ViewMut,
+    Error, GatedMlp, Projection, Record, Replicas, Result, RouteInput, Shape, Shared, Status,
+    Stream, View, ViewMut,
 };
 
 /// A part of a pass.
@@ -39,6 +40,8 @@ pub struct Forward<'a, 'w> {
     shared: Option<&'a mut GatedMlp<'w>>,
     shared_gate: Option<&'a Projection<'a>>,
     pub(super) expert_map: Option<View<'a>>,
+    pub(super) replicas: Option<(&'a Replicas, usize)>,
+    pub(super) record: Option<Record<'a>>,
     pub(super) status: Option<&'a Status>,
     observer: Option<Observer<'a>>,
 }
@@ -56,8 +59,21 @@ impl<'a, 'w> Forward<'a, 'w> {
     }
 
     fn from_source(input: View<'a>, source: Source<'a>, output: ViewMut<'a>) -> Self {
-        let (bias, shared, shared_gate, expert_map, status, observer) = Default::default();
-        Self { input, output, source, bias, shared, shared_gate, expert_map, status, observer }
+        let (bias, shared, shared_gate, expert_map, replicas, record, status, observer) =
+            Default::default();
+        Self {
+            input,
+            output,
+            source,
+            bias,
+            shared,
+            shared_gate,
+            expert_map,
+            replicas,
+            record,
+            status,
+            observer,
+        }
     }
 
     /// The router's selection bias.
@@ -79,6 +95,17 @@ impl<'a, 'w> Forward<'a, 'w> {
     /// [`local_experts`](crate::Spec::local_experts()). The output is then this device's share.
     pub fn expert_map(self, map: View<'a>) -> Self {
         Self { expert_map: Some(map), ..self }
+    }
+
+    /// Shares each expert's rows among its slots in `layer`. The experts are then this rank's slots.
+    /// On one device it takes the place of the expert map.
+    pub fn replicas(self, replicas: &'a Replicas, layer: usize) -> Self {
+        Self { replicas: Some((replicas, layer)), ..self }
+    }
+
+    /// Adds the pass's rows to a recorder.
+    pub fn record(self, record: Record<'a>) -> Self {
+        Self { record: Some(record), ..self }
     }
 
     /// Notes what only the device can see in `status`.

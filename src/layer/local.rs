@@ -39,6 +39,10 @@ impl Local {
         [mut ids, mut weights, shared, gate]: [ViewMut<'_>; 4],
         experts: &mut dyn Experts,
     ) -> Result<()> {
+        // The shares are all-reduced, which would count an identity expert on every device.
+        if moe.spec().local_experts.is_some() && moe.spec().identity_experts > 0 {
+            return Err(Error::invalid("local_experts", "and identity experts need Moe::combine"));
+        }
         let (layout, input) = (self.layout, pass.input);
         let [
             mut rows,
@@ -69,6 +73,9 @@ impl Local {
         let sort =
             has_blocks.then(|| blocks.reborrow()).into_iter().fold(sort, Sort::block_experts);
         let sort = pass.expert_map.into_iter().fold(sort, Sort::expert_map);
+        let sort =
+            pass.replicas.into_iter().fold(sort, |sort, (all, layer)| sort.replicas(all, layer));
+        let sort = pass.record.into_iter().fold(sort, Sort::record);
         let sort = pass.status.into_iter().fold(sort, Sort::status);
         moe.route_and_sort(stream, routing, ids.reborrow(), weights.reborrow(), sort)?;
         pass.reached(Stage::Route)?;
@@ -91,11 +98,8 @@ impl Local {
         let combine =
             Combine::permuted(rows.into_view(), positions, ids, weights, pass.output.reborrow());
         let combine = match pass.expert_map {
-            // The shares are all-reduced, which would count an identity expert on every device.
-            Some(map) if moe.spec().identity_experts == 0 => combine.expert_map(map),
-            Some(_) => {
-                return Err(Error::invalid("expert_map", "and identity experts need Moe::combine"));
-            }
+            Some(map) => combine.expert_map(map),
+            None if pass.replicas.is_some() => combine.replicated(),
             None => combine.identity_input(input),
         };
         moe.combine(stream, shared.into_iter().fold(combine, Combine::shared))?;

@@ -128,6 +128,9 @@ fn exchange_tokens(
     experts: &mut dyn Experts,
 ) -> Result<()> {
     let dispatch = Dispatch::new(pass.input, ids.into_view(), weights.into_view());
+    let dispatch =
+        pass.replicas.into_iter().fold(dispatch, |it, (all, layer)| it.replicas(all, layer));
+    let dispatch = pass.record.into_iter().fold(dispatch, Dispatch::record);
     let mut step =
         exchange.dispatch(stream, pass.status.into_iter().fold(dispatch, Dispatch::status))?;
     pass.reached(Stage::Dispatch)?;

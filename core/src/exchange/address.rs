@@ -51,6 +51,10 @@ impl Agreement {
             ("top_k", spec.top_k.to_string()),
             ("identity_experts", spec.identity_experts.to_string()),
             ("fused_shared_experts", spec.shared_experts.to_string()),
+            (
+                "expert_slots",
+                exchange.expert_slots.map_or("none".into(), |slots| slots.to_string()),
+            ),
             ("weight_on_input", spec.weight_on_input.to_string()),
             ("max_tokens", exchange.max_tokens.to_string()),
             ("hidden", exchange.hidden.to_string()),

@@ -3,9 +3,11 @@
 use super::geometry::Geometry;
 use super::memory::Memory;
 use crate::limits::at_most;
-use crate::ops::{Address, Assignments, CombineCall, Matrix};
+use crate::ops::{Address, Assignments, CombineCall, LayerTables, Matrix};
 use crate::stage::assignments;
-use crate::{Combine, DType, Error, Result, Shared, Status, Stream, View, ViewMut};
+use crate::{
+    Combine, DType, Error, Record, Replicas, Result, Shared, Status, Stream, View, ViewMut,
+};
 
 /// The arguments of [`Exchange::dispatch`](crate::Exchange::dispatch).
 #[derive(Clone, Copy, Debug)]
@@ -15,6 +17,8 @@ pub struct Dispatch<'a> {
     ids: View<'a>,
     weights: View<'a>,
     status: Option<&'a Status>,
+    replicas: Option<(&'a Replicas, usize)>,
+    pub(super) record: Option<Record<'a>>,
     pub(super) may_wait: bool,
 }
 
@@ -26,18 +30,41 @@ pub(super) struct Outgoing {
     pub rows: Matrix,
     pub scales: Option<Matrix>,
     pub status: Option<Address>,
+    pub layer: LayerTables,
 }
 
 impl<'a> Dispatch<'a> {
     /// Sends `rows`, one for each token, to the experts that `ids` name. `ids` (i32, u32 or i64,
     /// from any router) and `weights` (f32) are contiguous `[tokens, slots]`.
     pub fn new(rows: View<'a>, ids: View<'a>, weights: View<'a>) -> Self {
-        Self { rows, scales: None, ids, weights, status: None, may_wait: true }
+        Self {
+            rows,
+            scales: None,
+            ids,
+            weights,
+            status: None,
+            replicas: None,
+            record: None,
+            may_wait: true,
+        }
     }
 
     /// The scales of rows that are quantised already: `[tokens, columns]`, as the spec says.
     pub fn scales(self, scales: View<'a>) -> Self {
         Self { scales: Some(scales), ..self }
+    }
+
+    /// Shares each expert's rows among its slots in `layer`, for an exchange with
+    /// [`expert_slots`](crate::ExchangeSpec::expert_slots). Every rank has the same placement, or all
+    /// get [`Error::PlacementMismatch`].
+    pub fn replicas(self, replicas: &'a Replicas, layer: usize) -> Self {
+        Self { replicas: Some((replicas, layer)), ..self }
+    }
+
+    /// Adds this rank's tokens to a recorder, in the same launches. A step that is refused, or that
+    /// reuses a [`Plan`](crate::Plan), adds nothing.
+    pub fn record(self, record: Record<'a>) -> Self {
+        Self { record: Some(record), ..self }
     }
 
     /// Notes ids out of range in `status`.
@@ -51,7 +78,37 @@ impl<'a> Dispatch<'a> {
         Self { may_wait: false, ..self }
     }
 
-    pub(super) fn checked(&self, geometry: &Geometry, stream: &Stream) -> Result<Outgoing> {
+    fn layer(&self, geometry: &Geometry, rank: usize, stream: &Stream) -> Result<LayerTables> {
+        let (spec, experts) = (&geometry.spec, geometry.spec.spec.computed_experts());
+        let replicas =
+            self.replicas.map(|(all, layer)| all.table(stream, layer, experts)).transpose()?;
+        if replicas.is_some() != spec.expert_slots.is_some() {
+            let reason = "must be given if, and only if, the exchange has expert_slots";
+            return Err(Error::invalid("replicas", reason));
+        }
+        let found = replicas.map(|it| [it.rank, it.topology.ranks(), it.topology.slots()]);
+        if let Some((found, slots)) = found.zip(spec.expert_slots)
+            && found != [rank, spec.ranks, slots]
+        {
+            let reason = format!(
+                "have [rank, ranks, slots] = {found:?}, not {:?}",
+                [rank, spec.ranks, slots]
+            );
+            return Err(Error::invalid("replicas", reason));
+        }
+        let record = self.record.map(|record| {
+            record.check_rank(rank, spec.ranks)?;
+            record.call(stream, &spec.spec, spec.expert_slots)
+        });
+        Ok(LayerTables { replicas, record: record.transpose()?, tokens: self.rows.rows() })
+    }
+
+    pub(super) fn checked(
+        &self,
+        geometry: &Geometry,
+        rank: usize,
+        stream: &Stream,
+    ) -> Result<Outgoing> {
         let (spec, payload, tokens) = (&geometry.spec, geometry.spec.payload, self.rows.rows());
         at_most("the number of tokens in a dispatch (max_tokens)", tokens, spec.max_tokens)?;
         let quantizes = payload.quantized_as.is_some();
@@ -74,6 +131,7 @@ impl<'a> Dispatch<'a> {
             assignments: assignments(&spec.spec, stream, self.ids, tokens, None)?,
             weights: stream.dense("weights", self.weights, &[DType::F32], shape)?.address,
             scales,
+            layer: self.layer(geometry, rank, stream)?,
             status: Status::address(self.status, stream)?,
         })
     }

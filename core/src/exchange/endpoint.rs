@@ -39,9 +39,9 @@ impl Endpoint {
     fn allocate(stream: &Stream, spec: &ExchangeSpec, rank: usize) -> Result<Self> {
         let (geometry, backend) = (Geometry::of(spec)?, stream.backend());
         at_most("the rank", rank, spec.ranks - 1)?;
-        let Geometry { slots, buckets, .. } = geometry;
-        let scratch = backend.ops.sort_scratch_bytes(spec.max_tokens * slots, buckets);
-        at_most("the backend's scratch for a sort", scratch, SORT_BYTES_PER_BUCKET * buckets)?;
+        let Geometry { slots, counted, .. } = geometry;
+        let scratch = backend.ops.sort_scratch_bytes(spec.max_tokens * slots, counted);
+        at_most("the backend's scratch for a sort", scratch, SORT_BYTES_PER_BUCKET * counted)?;
         backend.ops.prepare(Stages::Tokens { logits: None })?;
         backend.ops.prepare(Stages::Exchange)?;
 

@@ -4,8 +4,8 @@ use super::{ExchangeSpec, Transport};
 use crate::limits::{
     MAX_HIDDEN, MAX_PACKED_TOKENS, MAX_RANKS, MAX_ROWS, at_most, hidden_size, positive,
 };
-use crate::ops::{Delivery, Split};
-use crate::{Arrangement, DType, Error, Layout, Result};
+use crate::ops::{Delivery, Split, stamp};
+use crate::{Arrangement, DType, Error, Layout, Result, Topology};
 
 /// The default capacity is at least this many bytes of rows.
 const DEFAULT_BYTES: usize = 256 << 20;
@@ -17,6 +17,8 @@ pub(super) struct Geometry {
     pub experts: Split,
     pub owners: Split,
     pub buckets: usize,
+    pub counted: usize,
+    pub count_words: usize,
     pub delivery: Delivery,
     pub reduces: bool,
     pub capacity: usize,
@@ -38,8 +40,9 @@ impl Geometry {
         check_sizes(&spec)?;
         check_options(&spec)?;
         let ExchangeSpec { ranks, max_tokens, by_token, .. } = spec;
-        let (slots, experts) = (spec.spec.slots(), spec.spec.computed_experts());
-        let buckets = if by_token { ranks } else { experts };
+        let (slots, logical) = (spec.spec.slots(), spec.spec.computed_experts());
+        let experts = spec.expert_slots.unwrap_or(logical);
+        let (buckets, counted) = if by_token { (ranks, ranks) } else { (experts, logical) };
         let delivery = match spec.transport {
             Transport::Threads | Transport::Processes => Delivery::Direct,
             Transport::Collective => Delivery::Packed,
@@ -92,6 +95,8 @@ impl Geometry {
             experts: Split::new(experts, ranks),
             owners: Split::new(buckets, ranks),
             buckets,
+            counted,
+            count_words: counted + spec.expert_slots.map_or(0, |_| stamp::WORDS),
             delivery,
             reduces,
             capacity,
@@ -132,6 +137,9 @@ impl Geometry {
 fn check_sizes(spec: &ExchangeSpec) -> Result<()> {
     positive("ranks", spec.ranks)?;
     at_most("the number of ranks", spec.ranks, MAX_RANKS)?;
+    if let Some(slots) = spec.expert_slots {
+        Topology::new(spec.ranks, slots)?.check_room(spec.spec.computed_experts())?;
+    }
     positive("max_tokens", spec.max_tokens)?;
     let all = spec.max_tokens.saturating_mul(spec.ranks * spec.spec.slots());
     at_most("the number of assignments (ranks × max_tokens × top_k)", all, MAX_ROWS)?;

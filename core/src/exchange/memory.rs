@@ -103,7 +103,7 @@ impl ArenaParts {
         let (mut arena, ranks) = (Carver::at(base), geometry.spec.ranks);
         Self {
             flags: arena.take(8 * ranks),
-            counts: arena.words(2 * ranks * geometry.buckets),
+            counts: arena.words(2 * ranks * geometry.count_words),
             inbox: arena.mailbox(geometry, geometry.inbox_records, geometry.return_rows),
             bytes: arena.bytes,
         }
@@ -141,7 +141,7 @@ impl Memory {
     }
 
     pub fn at(bases: Allocations<Address>, geometry: &Geometry, rank: usize) -> Self {
-        let &Geometry { spec, slots, buckets, delivery, .. } = geometry;
+        let &Geometry { spec, slots, buckets, counted, count_words, delivery, .. } = geometry;
         let (ranks, assignments) = (spec.ranks, spec.max_tokens * slots);
         let own = geometry.owners.of(0).len();
         let arena = ArenaParts::at(bases.arena, geometry);
@@ -151,7 +151,12 @@ impl Memory {
         let plans = work.take(BUCKET_BYTES * buckets);
         let cursors = work.take(2 * ranks * size_of::<Cursor>());
         let (sizes, starts) = (work.words(own), work.words(own + 1));
-        let (sent_counts, sent_offsets) = (work.words(buckets), work.words(buckets + 1));
+        let (sent_counts, sent_offsets) = (work.words(count_words), work.words(counted + 1));
+        let shares_rows = spec.expert_slots.is_some() && !spec.by_token;
+        let expert_slots = geometry.experts.of(ranks - 1).end;
+        let slot_counts =
+            if shares_rows || spec.by_token { work.words(expert_slots) } else { sent_counts };
+        let bucket_offsets = if shares_rows { work.words(buckets + 1) } else { sent_offsets };
         let zeroed_bytes = work.bytes;
 
         let wiring = Wiring {
@@ -162,6 +167,9 @@ impl Memory {
             experts: geometry.experts,
             owners: geometry.owners,
             buckets,
+            counted,
+            count_words,
+            shares_rows,
             by_token: spec.by_token,
             reduces: geometry.reduces,
             weighs_input: geometry.weighs_on_arrival(),
@@ -187,6 +195,8 @@ impl Memory {
             cursors,
             sent_counts,
             sent_offsets,
+            slot_counts,
+            bucket_offsets,
             sent_positions: work.words(assignments),
             returned: work.words(assignments),
             sizes,
@@ -201,7 +211,7 @@ impl Memory {
         Self {
             wiring,
             zeroed_bytes,
-            sort_scratch: work.take(SORT_BYTES_PER_BUCKET * buckets),
+            sort_scratch: work.take(SORT_BYTES_PER_BUCKET * counted),
             staging: scales.map(|(dtype, cols)| Staging {
                 positions: work.words(spec.max_tokens),
                 rows: work.aligned(spec.payload.dtype, spec.max_tokens, spec.hidden),

@@ -10,7 +10,7 @@ use super::arguments::Outgoing;
 use super::tunnel::Tunnel;
 use crate::fp8::Format;
 use crate::ops::{
-    Assignments, Handshake, Matrix, PermuteCall, RanksCall, Scales, SendCall, SortCall,
+    Assignments, Handshake, LayerTables, Matrix, PermuteCall, RanksCall, Scales, SendCall, SortCall,
 };
 use crate::{DType, Error, Layout, Phase, Result, Stream};
 
@@ -21,6 +21,7 @@ const QUIET: Handshake = Handshake {
     waits: false,
     plans: None,
     blames: None,
+    layer: LayerTables { replicas: None, record: None, tokens: 0 },
 };
 
 #[expect(unsafe_op_in_unsafe_fn, reason = "the module states the one contract")]
@@ -49,14 +50,17 @@ impl Exchange {
 
     /// Counts and numbers our rows by bucket.
     pub(super) unsafe fn count(&self, stream: &Stream, outgoing: &Outgoing) -> Result<()> {
-        let (wiring, &Outgoing { mut assignments, status, .. }) = (&self.memory.wiring, outgoing);
+        let (wiring, &Outgoing { mut assignments, status, layer, .. }) =
+            (&self.memory.wiring, outgoing);
         if wiring.by_token {
             // Nothing else needs `returned` until the first send.
             let ids = Matrix { address: wiring.returned, dtype: DType::I32, ..assignments.ids };
             if ids.rows > 0 {
-                let call =
-                    RanksCall { assignments, experts: wiring.experts, ranks: ids.address, status };
-                self.ops().find_ranks(stream.raw, &call)?;
+                self.ops().find_ranks(
+                    stream.raw,
+                    wiring,
+                    &RanksCall { assignments, layer, status },
+                )?;
             }
             let (experts, local_experts) = (wiring.ranks, wiring.ranks);
             assignments =
@@ -66,7 +70,7 @@ impl Exchange {
             assignments,
             weights: None,
             layout: Layout::sorted(),
-            buckets: wiring.buckets,
+            buckets: wiring.counted,
             rows: assignments.ids.elements(),
             indices: None,
             positions: Some(wiring.sent_positions),
@@ -76,6 +80,9 @@ impl Exchange {
             block_experts: None,
             row_weights: None,
             total: None,
+            replicas: layer.replicas,
+            stamp: Some(wiring.sent_counts.offset(4 * wiring.counted)),
+            record: None,
             scratch: self.memory.sort_scratch,
             status,
         };
@@ -83,11 +90,14 @@ impl Exchange {
     }
 
     /// Tells every rank our counts, learns theirs, and plans the step and its first round.
-    pub(super) unsafe fn swap_counts(&mut self, stream: &Stream) -> Result<()> {
+    pub(super) unsafe fn swap_counts(&mut self, stream: &Stream, layer: LayerTables) -> Result<()> {
         if let Some(tunnel) = &mut self.tunnel {
             tunnel.carry_counts(stream)?;
         }
-        self.handshake(stream, Handshake { signals: true, waits: true, plans: Some(0), ..QUIET })
+        self.handshake(
+            stream,
+            Handshake { signals: true, waits: true, plans: Some(0), layer, ..QUIET },
+        )
     }
 
     /// Sends a round that has been planned. `waits` also takes delivery of everyone's.
@@ -98,12 +108,12 @@ impl Exchange {
         round: usize,
         waits: bool,
     ) -> Result<()> {
-        let &Outgoing { assignments, weights, rows, scales, .. } = outgoing;
+        let &Outgoing { assignments, weights, rows, scales, layer, .. } = outgoing;
         if let Some(tunnel) = &self.tunnel {
             tunnel.clear_outbox(stream)?;
         }
         if rows.rows > 0 {
-            let call = SendCall { round, assignments, weights, rows, scales };
+            let call = SendCall { round, layer, assignments, weights, rows, scales };
             self.ops().send(stream.raw, &self.memory.wiring, &call)?;
         }
         match &mut self.tunnel {

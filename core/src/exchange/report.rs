@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::geometry::Geometry;
-use crate::ops::{Address, FAILED, MemoryKind, report};
+use crate::ops::{Address, FAILED, MISPLACED, MemoryKind, report};
 use crate::{Buffer, Error, Phase, Result, Stream};
 
 #[derive(Debug)]
@@ -37,13 +37,15 @@ impl Report {
 
     pub fn failure(&self) -> Result<()> {
         let flag = self.word(report::FAILURE);
+        let peer = ((flag & !FAILED) / 4) as usize;
         let phase = match flag % 4 {
             _ if flag == 0 => return Ok(()),
+            MISPLACED => return Err(Error::PlacementMismatch { peer }),
             0 => Phase::Counts,
             1 => Phase::Rows,
             _ => Phase::Returns,
         };
-        Err(Error::PeerLost { peer: ((flag & !FAILED) / 4) as usize, phase })
+        Err(Error::PeerLost { peer, phase })
     }
 
     /// Reports the latest step that needed too many rounds, once.

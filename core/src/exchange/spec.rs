@@ -37,6 +37,7 @@ pub struct ExchangeSpec {
     pub(super) pre_reduced: bool,
     pub(super) weights_applied: bool,
     pub(super) transport: Transport,
+    pub(super) expert_slots: Option<usize>,
 }
 
 /// What a token is on its way out.
@@ -89,6 +90,7 @@ impl ExchangeSpec {
             pre_reduced: false,
             weights_applied: false,
             transport: Transport::Threads,
+            expert_slots: None,
         }
     }
 
@@ -168,6 +170,17 @@ impl ExchangeSpec {
         Self { transport, ..self }
     }
 
+    /// Places the experts in `slots` slots on all ranks together. Each dispatch then names its
+    /// [`replicas`](crate::Dispatch::replicas), and a rank's local experts are its slots.
+    pub fn expert_slots(self, slots: usize) -> Self {
+        Self { expert_slots: Some(slots), ..self }
+    }
+
+    /// The [`Self::expert_slots`], if there is a placement.
+    pub fn placed_slots(&self) -> Option<usize> {
+        self.expert_slots
+    }
+
     /// The model's spec.
     pub fn model(&self) -> &Spec {
         &self.spec
@@ -189,8 +202,9 @@ impl ExchangeSpec {
     }
 
     /// The experts that `rank` holds: a run of ids. The first ranks take one more if they must.
+    /// With a placement these are its slots.
     pub fn experts_of(&self, rank: usize) -> std::ops::Range<usize> {
-        let all = self.spec.computed_experts();
+        let all = self.expert_slots.unwrap_or(self.spec.computed_experts());
         if rank < self.ranks { crate::ops::Split::new(all, self.ranks).of(rank) } else { all..all }
     }
 

@@ -32,10 +32,11 @@ pub struct Plan<'a> {
 }
 
 impl<'a> Plan<'a> {
-    /// Sends another payload by the same routes. Other ranks may reuse their plans or not.
+    /// Sends another payload by the same routes. Other ranks may reuse their plans or not; if all
+    /// do, rows take the same replicas again.
     pub fn dispatch(self, rows: View<'a>, scales: Option<View<'a>>) -> Result<Step<'a>> {
         let mut dispatch = self.dispatch;
-        (dispatch.rows, dispatch.scales) = (rows, scales);
+        (dispatch.rows, dispatch.scales, dispatch.record) = (rows, scales, None);
         Step::begin(self.exchange, self.stream, dispatch, true)
     }
 }
@@ -50,7 +51,7 @@ impl<'a> Step<'a> {
         exchange.admit(stream)?;
         abandon_unfinished(exchange, stream, Phase::Rows);
         exchange.failure()?;
-        let outgoing = dispatch.checked(&exchange.geometry, stream)?;
+        let outgoing = dispatch.checked(&exchange.geometry, exchange.rank(), stream)?;
         // SAFETY: `stream` keeps its handle valid.
         let is_capturing = unsafe { stream.runtime().is_capturing(stream.raw) }?;
         let rounds = rounds_unasked(exchange, dispatch.may_wait && !is_capturing)?;
@@ -67,7 +68,7 @@ impl<'a> Step<'a> {
             if !is_counted {
                 exchange.count(stream, &outgoing)?;
             }
-            exchange.swap_counts(stream)?;
+            exchange.swap_counts(stream, outgoing.layer)?;
             if rounds.is_none() {
                 exchange.planned.record(stream)?;
             }

@@ -144,8 +144,8 @@ impl Tunnel {
     }
 
     pub fn carry_counts(&mut self, stream: &Stream) -> Result<()> {
-        let Wiring { sent_counts, all_counts, buckets, ranks, .. } = self.memory.wiring;
-        self.transfers.extend(gathering(sent_counts, all_counts, 4 * buckets, ranks));
+        let Wiring { sent_counts, all_counts, count_words, ranks, .. } = self.memory.wiring;
+        self.transfers.extend(gathering(sent_counts, all_counts, 4 * count_words, ranks));
         self.flush(stream, Phase::Counts)
     }
 

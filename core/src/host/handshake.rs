@@ -2,9 +2,13 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use super::Table;
 use super::flags::{self, Backoff};
+use super::record::Entry;
+use super::shares::share_rows;
 use crate::ops::{
-    Address, BUCKET_BYTES, Cursor, Delivery, Handshake, Peer, STATE_BYTES, Wiring, report,
+    Address, BUCKET_BYTES, Cursor, Delivery, Handshake, LayerTables, MISPLACED, Peer, STATE_BYTES,
+    Wiring, report, stamp,
 };
 use crate::{Arrangement, Phase};
 
@@ -12,6 +16,8 @@ use crate::{Arrangement, Phase};
 pub(super) struct State {
     epoch: u64,
     failure: u64,
+    /// The step's first row in its recorder's token buffer.
+    pub first_token: u64,
     steps: u32,
     pub rounds: u32,
     /// Rows of the planned round on this rank.
@@ -24,7 +30,7 @@ pub(super) struct State {
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub(super) struct Plan {
-    total: u32,
+    pub total: u32,
     /// The rows of its rank that come before it in the rounds.
     pub start: u32,
     /// From a position in the local sort to a number. Shifts wrap.
@@ -46,7 +52,9 @@ pub(super) struct Rank<'a> {
     pub sizes: &'a mut [u32],
     pub starts: &'a mut [u32],
     poison: &'a mut u32,
-    sent_offsets: &'a [u32],
+    pub sent_offsets: &'a [u32],
+    /// Empty if they are the local sort's counts.
+    pub slot_counts: &'a mut [u32],
     report: &'a [AtomicU64],
 }
 
@@ -56,6 +64,8 @@ impl<'a> Rank<'a> {
     /// The wiring is of a live exchange on the host, whose other calls wait until this is dropped.
     pub unsafe fn of(wiring: &'a Wiring) -> Self {
         let own = wiring.owners.of(wiring.rank).len();
+        let slots = wiring.experts.of(wiring.ranks - 1).end;
+        let is_apart = wiring.by_token || wiring.shares_rows;
         // SAFETY: these are apart, as large as the wiring says, and touched by no other rank.
         unsafe {
             Self {
@@ -66,7 +76,8 @@ impl<'a> Rank<'a> {
                 sizes: wiring.sizes.slice_mut(own),
                 starts: wiring.starts.slice_mut(own + 1),
                 poison: &mut *wiring.poison.pointer(),
-                sent_offsets: wiring.sent_offsets.slice(wiring.buckets + 1),
+                sent_offsets: wiring.sent_offsets.slice(wiring.counted + 1),
+                slot_counts: wiring.slot_counts.slice_mut(if is_apart { slots } else { 0 }),
                 report: wiring.report.slice(report::WAITS + wiring.ranks),
             }
         }
@@ -96,7 +107,14 @@ impl<'a> Rank<'a> {
             self.fail(failure);
         }
         if call.waits && is_counts && self.state.failure == 0 {
-            self.plan_step();
+            match self.misplaced_rank() {
+                Some(culprit) => self.fail(flags::failure(culprit, Phase::Counts) | MISPLACED),
+                None => {
+                    self.number_rows(&call.layer);
+                    self.plan_step();
+                    self.record(&call.layer);
+                }
+            }
         }
         if let Some(round) = call.plans.or((self.state.failure != 0).then_some(call.round)) {
             self.plan_round(round);
@@ -106,16 +124,16 @@ impl<'a> Rank<'a> {
     /// Where a rank's counts for this step lie in a table.
     fn counts_of(&self, table: Address, rank: usize) -> Address {
         let half = self.state.steps as usize % 2 * self.wiring.ranks;
-        table.offset((half + rank) * self.wiring.buckets * 4)
+        table.offset((half + rank) * self.wiring.count_words * 4)
     }
 
     fn post_counts(&self) {
-        let Wiring { rank, buckets, sent_counts, .. } = *self.wiring;
+        let Wiring { rank, count_words, sent_counts, .. } = *self.wiring;
         for peer in self.peers {
             let to = self.counts_of(Address(peer.counts), rank).pointer::<u32>();
             // SAFETY: only we write that row. The peer last read it two steps ago, before it sent
             // the counts that we have since waited for.
-            unsafe { to.copy_from_nonoverlapping(sent_counts.pointer(), buckets) };
+            unsafe { to.copy_from_nonoverlapping(sent_counts.pointer(), count_words) };
         }
     }
 
@@ -147,25 +165,92 @@ impl<'a> Rank<'a> {
         }
     }
 
-    fn plan_step(&mut self) {
-        let Wiring { rank, ranks, buckets, owners, round_rows, max_rounds, .. } = *self.wiring;
-        let table = self.counts_of(self.wiring.all_counts, 0);
+    /// What a rank has posted for this step. It may be read once the counts have been waited for.
+    fn posted(&self, rank: usize) -> &'a [u32] {
         // SAFETY: every peer has written this half, and leaves it until we signal twice more.
-        let counts = unsafe { table.slice::<u32>(ranks * buckets) };
+        unsafe { self.counts_of(self.wiring.all_counts, rank).slice(self.wiring.count_words) }
+    }
+
+    fn misplaced_rank(&self) -> Option<usize> {
+        let first = self.wiring.counted + stamp::FINGERPRINT;
+        let fingerprint = |rank| self.posted(rank).get(first..first + 2);
+        let expected = fingerprint(0)?;
+        (1..self.wiring.ranks).find(|&rank| fingerprint(rank) != Some(expected))
+    }
+
+    /// Finds each bucket's total, and the numbers that our rows have in it.
+    fn number_rows(&mut self, layer: &LayerTables) {
+        let Wiring { rank, ranks, counted, count_words, buckets, shares_rows, .. } = *self.wiring;
+        // SAFETY: as in `posted`.
+        let counts =
+            unsafe { self.counts_of(self.wiring.all_counts, 0).slice::<u32>(ranks * count_words) };
+        let Some(replicas) = layer.replicas.filter(|_| shares_rows) else {
+            for (bucket, plan) in self.plans.iter_mut().enumerate() {
+                let sum = |sources: std::ops::Range<usize>| {
+                    sources
+                        .map(|source| counts[source * count_words + bucket])
+                        .fold(0, u32::wrapping_add)
+                };
+                let before = sum(0..rank);
+                plan.total = before.wrapping_add(sum(rank..ranks));
+                plan.number_shift = before.wrapping_sub(self.sent_offsets[bucket]);
+            }
+            return;
+        };
+        // SAFETY: the caller of the handshake vouches for the table, and the offsets are ours.
+        let (table, offsets) = unsafe {
+            (Table::of(&replicas), self.wiring.bucket_offsets.slice_mut::<u32>(buckets + 1))
+        };
+        for expert in 0..counted {
+            let (slots, turn) =
+                (table.slots_of(expert), counts[counted + stamp::TURN].wrapping_add(expert as u32));
+            let count_of = |source| counts[source * count_words + expert];
+            share_rows(&replicas, slots, turn as usize, count_of, self.plans, self.slot_counts);
+            let mut position = self.sent_offsets[expert];
+            for slot in slots.iter().map(|&slot| slot as usize) {
+                self.plans[slot].number_shift =
+                    self.plans[slot].number_shift.wrapping_sub(position);
+                position = position.wrapping_add(self.slot_counts[slot]);
+            }
+        }
+        for (slot, &rows) in self.slot_counts.iter().enumerate() {
+            offsets[slot + 1] = offsets[slot].wrapping_add(rows);
+        }
+    }
+
+    fn record(&mut self, layer: &LayerTables) {
+        let (Some(record), wiring) = (&layer.record, self.wiring) else { return };
+        self.state.first_token = u64::MAX;
+        // SAFETY: the caller of the handshake vouches for the recorder and the table.
+        unsafe {
+            if self.state.rounds > 0
+                && let Some(mut entry) = Entry::begin(record, layer.tokens, wiring.slots)
+            {
+                self.state.first_token = entry.first_token;
+                match &layer.replicas {
+                    Some(table) => {
+                        entry.add_slots(&Table::of(table), record.experts, 0, self.slot_counts)
+                    }
+                    None if wiring.by_token => entry.add(0, self.slot_counts),
+                    None => entry.add(0, wiring.sent_counts.slice(wiring.counted)),
+                }
+            }
+        }
+        if wiring.by_token {
+            self.slot_counts.fill(0);
+        }
+    }
+
+    /// Finds how many rounds the busiest rank needs.
+    fn plan_step(&mut self) {
+        let Wiring { ranks, owners, round_rows, max_rounds, .. } = *self.wiring;
         let is_masked = matches!(self.wiring.received.layout.arrangement, Arrangement::Masked(_));
         let mut peak = 0;
         for owner in 0..ranks {
             let mut start = 0_u32;
-            for bucket in owners.of(owner) {
-                let sum = |sources: std::ops::Range<usize>| {
-                    sources
-                        .map(|source| counts[source * buckets + bucket])
-                        .fold(0, u32::wrapping_add)
-                };
-                let before = sum(0..rank);
-                let total = before.wrapping_add(sum(rank..ranks));
-                let number_shift = before.wrapping_sub(self.sent_offsets[bucket]);
-                self.plans[bucket] = Plan { total, start, number_shift, ..self.plans[bucket] };
+            for plan in &mut self.plans[owners.of(owner)] {
+                let total = plan.total;
+                plan.start = start;
                 peak = peak.max(start.wrapping_add(total));
                 start = if is_masked { 0 } else { start.wrapping_add(total) };
             }
@@ -187,7 +272,10 @@ impl<'a> Rank<'a> {
         let Wiring { rank, ranks, owners, round_rows, delivery, max_tokens, .. } = *self.wiring;
         let is_used = round < self.state.rounds as usize;
         // SAFETY: there is a cursor for each rank, and no other call runs.
-        let cursors = unsafe { self.wiring.cursors.slice_mut::<Cursor>(ranks) };
+        let (cursors, offsets) = unsafe {
+            let Wiring { cursors, bucket_offsets, buckets, .. } = *self.wiring;
+            (cursors.slice_mut::<Cursor>(ranks), bucket_offsets.slice::<u32>(buckets + 1))
+        };
         for (owner, cursor) in cursors.iter_mut().enumerate() {
             let (mut record, mut row) = (0_u32, 0_u32);
             for (local, plan) in self.plans[owners.of(owner)].iter_mut().enumerate() {
@@ -213,7 +301,7 @@ impl<'a> Rank<'a> {
             }
             let start = match delivery {
                 Delivery::Padded => (owner * max_tokens) as u32,
-                _ => self.sent_offsets[owners.of(owner).start],
+                _ => offsets[owners.of(owner).start],
             };
             *cursor =
                 Cursor { records: 0, returns: if round == 0 { 0 } else { cursor.returns }, start };

@@ -2,10 +2,16 @@
 
 pub mod flags;
 mod handshake;
-mod records;
+mod inbox;
+mod record;
+mod replicas;
 mod rows;
+mod send;
 pub mod shared;
+mod shares;
 
+pub use record::record_sort;
+pub use replicas::{Table, take_turn};
 pub use rows::{HostRows, Mover};
 
 use std::alloc::Layout;

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{handshake, records};
+use super::{handshake, inbox, send};
 use crate::ops::{Address, AllToAll, Handshake, RanksCall, RawStream, SendCall, Wiring};
 use crate::reference::Cells;
 use crate::{DType, Result};
@@ -55,9 +55,9 @@ impl<T: HostRows> AllToAll for T {
         1_000_000_000
     }
 
-    unsafe fn find_ranks(&self, _: RawStream, call: &RanksCall) -> Result<()> {
+    unsafe fn find_ranks(&self, _: RawStream, wiring: &Wiring, call: &RanksCall) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { records::find_ranks(call) };
+        unsafe { send::find_ranks(wiring, call) };
         Ok(())
     }
 
@@ -69,13 +69,13 @@ impl<T: HostRows> AllToAll for T {
 
     unsafe fn send(&self, _: RawStream, wiring: &Wiring, call: &SendCall) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { records::send(self, wiring, call) };
+        unsafe { send::send(self, wiring, call) };
         Ok(())
     }
 
     unsafe fn receive(&self, _: RawStream, wiring: &Wiring, arrived: Option<usize>) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { records::receive(self, wiring, arrived) };
+        unsafe { inbox::receive(self, wiring, arrived) };
         Ok(())
     }
 
@@ -86,7 +86,7 @@ impl<T: HostRows> AllToAll for T {
         arrived: Option<usize>,
     ) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { records::send_back(self, wiring, arrived) };
+        unsafe { inbox::send_back(self, wiring, arrived) };
         Ok(())
     }
 }

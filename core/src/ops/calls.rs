@@ -5,9 +5,10 @@
 //! [`Faults`](crate::Faults) are or-ed into, atomically. Only rows of logits, tokens, weights and
 //! scales can have a stride; every other matrix is contiguous.
 
+use super::record::RecordCall;
 use super::{Address, Matrix};
 use crate::fp8::Format;
-use crate::{DType, Layout, Router, ScaleLayout};
+use crate::{DType, Layout, Router, ScaleLayout, Topology};
 
 /// Routing.
 #[derive(Clone, Copy, Debug)]
@@ -78,6 +79,31 @@ pub struct Assignments {
     pub local_experts: usize,
 }
 
+/// The u32 words that start a [`ReplicaTable`], and that follow a rank's counts in an exchange.
+pub mod stamp {
+    /// Two words that tell placements apart.
+    pub const FINGERPRINT: usize = 0;
+    /// The layer's calls so far, which rotates the choice of replica.
+    pub const TURN: usize = 2;
+    /// After the counts only: the turn by which this rank chose for rows by token.
+    pub const OWN_TURN: usize = 3;
+    /// How many there are.
+    pub const WORDS: usize = 4;
+}
+
+/// One layer's placement. The table is ours, so it is trusted.
+#[derive(Clone, Copy, Debug)]
+pub struct ReplicaTable {
+    /// u32: a [`stamp`], where each expert's slots start \[E + 1\], and the slots by expert \[P\].
+    pub address: Address,
+    /// E.
+    pub experts: usize,
+    /// The slots and their ranks.
+    pub topology: Topology,
+    /// This rank.
+    pub rank: usize,
+}
+
 /// Counting and sorting. Every output is written in full.
 #[derive(Clone, Copy, Debug)]
 pub struct SortCall {
@@ -107,6 +133,13 @@ pub struct SortCall {
     pub row_weights: Option<Address>,
     /// Output [1, 1] or [1, 2]: the padded total, then T.
     pub total: Option<Matrix>,
+    /// The sort takes the layer's turn. Without `stamp`, an expert's nth row then goes to its
+    /// replica (n + turn) mod R, the buckets are this rank's slots, and there is no map.
+    pub replicas: Option<ReplicaTable>,
+    /// Output: the table's [`stamp`], for an exchange that chooses later.
+    pub stamp: Option<Address>,
+    /// Counts the rows of this device's experts, overflow included.
+    pub record: Option<RecordCall>,
     /// `sort_scratch_bytes` of any content, on a multiple of 64.
     pub scratch: Address,
     /// Where faults go.
@@ -114,6 +147,11 @@ pub struct SortCall {
 }
 
 impl SortCall {
+    /// What rows are counted by: the buckets, or the experts if their replicas are the buckets.
+    pub fn keys(&self) -> usize {
+        self.replicas.filter(|_| self.stamp.is_none()).map_or(self.buckets, |table| table.experts)
+    }
+
     /// What `indices` holds for a token's slot.
     #[inline]
     pub fn index(&self, token: usize, slot: usize) -> i32 {

@@ -1,12 +1,14 @@
 //! The all-to-all, as four operations. `docs/exchange.md` explains the protocol.
 //!
-//! A *bucket* is what rows are counted by: an expert, or a rank if rows arrive by token. A *record*
-//! is one token on its way to one rank in one round: a header, the row, and its scales.
+//! A *bucket* is what rows are numbered by: an expert's slot, or a rank if rows arrive by token.
+//! Without a placement each expert is a slot. A *record* is one token on its way to one rank in one
+//! round: a header, the row, and its scales.
 
 use std::ops::Range;
 use std::time::Duration;
 
-use super::{Address, Assignments, Matrix, RawStream};
+use super::record::RecordCall;
+use super::{Address, Assignments, Matrix, RawStream, ReplicaTable};
 use crate::{Layout, Phase, Result};
 
 /// Dispatch and return between ranks.
@@ -14,8 +16,10 @@ pub trait AllToAll {
     /// Ticks a second of the waits in a report.
     fn ticks_per_second(&self) -> u64;
 
-    /// Writes to `ranks`, i32 [T, S], each slot's rank if it is its token's first there, else −1.
-    unsafe fn find_ranks(&self, stream: RawStream, call: &RanksCall) -> Result<()>;
+    /// Writes to `returned` each slot's rank if it is its token's first there, else −1. While the
+    /// recorder is on, it also adds to `slot_counts`.
+    unsafe fn find_ranks(&self, stream: RawStream, wiring: &Wiring, call: &RanksCall)
+    -> Result<()>;
 
     /// Signals, waits or both, and plans what the wait allows.
     unsafe fn handshake(&self, stream: RawStream, wiring: &Wiring, call: &Handshake) -> Result<()>;
@@ -114,6 +118,8 @@ pub mod report {
 
 /// In a flag, marks `culprit · 4 + phase` instead of an epoch. It is above every epoch.
 pub const FAILED: u64 = 1 << 63;
+/// In place of the phase: the culprit's placement is not rank 0's.
+pub const MISPLACED: u64 = 3;
 /// Bytes that a backend has for its own state, zero at first.
 pub const STATE_BYTES: usize = 64;
 /// Bytes that a backend has for each bucket's plan.
@@ -164,12 +170,18 @@ pub struct Wiring {
     pub slots: usize,
     /// The most tokens that a rank sends.
     pub max_tokens: usize,
-    /// Who has which experts.
+    /// Who has which expert slots.
     pub experts: Split,
     /// Who has which buckets.
     pub owners: Split,
     /// B.
     pub buckets: usize,
+    /// C, what the local sort counts by: experts, or ranks if rows arrive by token.
+    pub counted: usize,
+    /// Words that a rank posts: its counts, and with a placement its [`stamp`](super::stamp).
+    pub count_words: usize,
+    /// Whether the buckets are slots, among which each expert's rows are shared.
+    pub shares_rows: bool,
     /// Whether a record is one row here, instead of one for each of its slots.
     pub by_token: bool,
     /// Whether a record has one return row, instead of one for each of its slots.
@@ -197,7 +209,7 @@ pub struct Wiring {
     pub peers: Address,
     /// u64 \[W\]: each peer's flag.
     pub flags: Address,
-    /// [2, W, B], by the parity of the step: what each rank sends. Without flags, only half 0.
+    /// [2, W, count_words], by the parity of the step: what each rank sends. Without flags, only half 0.
     pub all_counts: Address,
     /// [`STATE_BYTES`].
     pub state: Address,
@@ -211,10 +223,14 @@ pub struct Wiring {
     pub report: Address,
     /// A [`Cursor`] for each rank.
     pub cursors: Address,
-    /// \[B\], from the local sort.
+    /// \[count_words\], from the local sort.
     pub sent_counts: Address,
-    /// [B + 1], from the local sort.
+    /// [C + 1], from the local sort.
     pub sent_offsets: Address,
+    /// Our rows for each expert slot. By token it is zero unless they await recording.
+    pub slot_counts: Address,
+    /// [B + 1]: our rows for the buckets before each.
+    pub bucket_offsets: Address,
     /// [T, S], from the local sort.
     pub sent_positions: Address,
     /// [T, S]: the return row that the final sum takes for each slot, or −1.
@@ -272,15 +288,24 @@ impl Received {
     }
 }
 
+/// What a step reads and writes of the layer that it is for.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct LayerTables {
+    /// Present if, and only if, the exchange has a placement.
+    pub replicas: Option<ReplicaTable>,
+    /// Counts the rows that this rank sends, unless the step is refused.
+    pub record: Option<RecordCall>,
+    /// This rank's tokens.
+    pub tokens: usize,
+}
+
 /// Finding each token's ranks.
 #[derive(Clone, Copy, Debug)]
 pub struct RanksCall {
     /// At least one token's ids, with no map.
     pub assignments: Assignments,
-    /// Who has which experts.
-    pub experts: Split,
-    /// Output.
-    pub ranks: Address,
+    /// The step's layer. Token t takes an expert's replica (t + rank + turn) mod R.
+    pub layer: LayerTables,
     /// Where faults go.
     pub status: Option<Address>,
 }
@@ -301,6 +326,8 @@ pub struct Handshake {
     pub plans: Option<usize>,
     /// Fails the exchange, with this rank as the culprit.
     pub blames: Option<usize>,
+    /// The step's layer, for the counts.
+    pub layer: LayerTables,
 }
 
 /// Sending one round.
@@ -308,6 +335,8 @@ pub struct Handshake {
 pub struct SendCall {
     /// The round that was planned last.
     pub round: usize,
+    /// The step's layer.
+    pub layer: LayerTables,
     /// The ids that were counted, with no map.
     pub assignments: Assignments,
     /// f32 [T, S].

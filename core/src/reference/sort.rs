@@ -33,25 +33,39 @@ impl Sorting for Reference {
         let weights = call.weights.map(|weights| words(weights, tokens * slots));
 
         let mut faults = Faults::NONE;
-        // An assignment's bucket, and the id that the outputs give its expert.
-        let mut bucket_of =
-            |index: usize| match targets.get(index / slots, index % slots, &mut faults) {
-                Target::Expert { global, local } if layout.keeps_remote => {
-                    Some((global, local.map_or(-1, |local| local as i64)))
-                }
-                Target::Expert { local: Some(local), .. } => Some((local, local as i64)),
-                _ => None,
-            };
+        // SAFETY: the caller vouches for the table.
+        let chooser = unsafe { host::take_turn(call) };
+        // An assignment's bucket, and the id that the outputs give its expert. `seen` counts each
+        // expert's earlier assignments.
+        let mut bucket_of = |index: usize, seen: &mut [u32; MAX_BUCKETS]| match targets.get(
+            index / slots,
+            index % slots,
+            &mut faults,
+        ) {
+            Target::Expert { global, .. } if let Some((table, turn)) = &chooser => {
+                let slot = table.choose(global, seen[global] as usize, *turn);
+                seen[global] += 1;
+                table.local(slot).map(|local| (local, local as i64))
+            }
+            Target::Expert { global, local } if layout.keeps_remote => {
+                Some((global, local.map_or(-1, |local| local as i64)))
+            }
+            Target::Expert { local: Some(local), .. } => Some((local, local as i64)),
+            _ => None,
+        };
 
-        let mut sizes = [0_usize; MAX_BUCKETS];
-        for (bucket, _) in (0..tokens * slots).filter_map(&mut bucket_of) {
+        let (mut sizes, mut seen) = ([0_u32; MAX_BUCKETS], [0; MAX_BUCKETS]);
+        for (bucket, _) in (0..tokens * slots).filter_map(|index| bucket_of(index, &mut seen)) {
             sizes[bucket] += 1;
         }
+        // SAFETY: the caller vouches for the recorder.
+        unsafe { host::record_sort(call, &sizes[..buckets], chooser.as_ref()) };
+        seen.fill(0);
         let mut starts = [0; MAX_BUCKETS + 1];
         for bucket in 0..buckets {
             starts[bucket + 1] = starts[bucket]
                 + match layout.arrangement {
-                    Arrangement::Blocks(block) => sizes[bucket].next_multiple_of(block),
+                    Arrangement::Blocks(block) => (sizes[bucket] as usize).next_multiple_of(block),
                     Arrangement::Masked(max_rows) => max_rows,
                 };
         }
@@ -64,7 +78,7 @@ impl Sorting for Reference {
         let mut next = starts;
         let mut overflow = Faults::NONE;
         for index in 0..tokens * slots {
-            let Some((bucket, expert)) = bucket_of(index) else { continue };
+            let Some((bucket, expert)) = bucket_of(index, &mut seen) else { continue };
             let row = next[bucket];
             if row == starts[bucket + 1] {
                 overflow = Faults::OVERFLOW;

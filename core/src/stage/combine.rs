@@ -32,6 +32,7 @@ pub struct Combine<'a> {
     output: ViewMut<'a>,
     positions: Option<View<'a>>,
     weights_applied: bool,
+    is_replicated: bool,
     expert_map: Option<View<'a>>,
     identity: Option<View<'a>>,
     shared: Option<Shared<'a>>,
@@ -48,6 +49,7 @@ impl<'a> Combine<'a> {
             output,
             positions: None,
             weights_applied: false,
+            is_replicated: false,
             expert_map: None,
             identity: None,
             shared: None,
@@ -78,6 +80,12 @@ impl<'a> Combine<'a> {
         Self { expert_map: Some(map), ..self }
     }
 
+    /// Takes the place of the expert map after [`Sort::replicas`](crate::Sort::replicas), whose
+    /// positions already skip other devices' rows.
+    pub fn replicated(self) -> Self {
+        Self { is_replicated: true, ..self }
+    }
+
     /// The layer's input, which identity experts return. Where outputs are all-reduced, exactly
     /// one rank passes it.
     pub fn identity_input(self, input: View<'a>) -> Self {
@@ -103,6 +111,11 @@ impl<'a> Combine<'a> {
         if spec.identity_experts > 0 && spec.local_experts.is_none() && self.identity.is_none() {
             let reason = "is needed, since the spec has identity experts";
             return Err(Error::invalid("identity_input", reason));
+        }
+        if self.is_replicated && self.positions.is_none() {
+            return Err(Error::invalid("positions", "are needed after a sort that chose replicas"));
+        } else if spec.local_experts.is_some() && self.expert_map.is_none() && !self.is_replicated {
+            return Err(super::map_mismatch());
         }
         let per_token =
             |argument, view| stream.matrix(argument, view, DType::FLOATS, [tokens, hidden]);

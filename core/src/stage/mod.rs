@@ -135,6 +135,10 @@ pub(crate) fn slot_shape(spec: &Spec, tokens: usize) -> Result<[usize; 2]> {
     Ok([tokens, spec.slots()])
 }
 
+fn map_mismatch() -> Error {
+    Error::invalid("expert_map", "must be given if, and only if, the spec has local_experts")
+}
+
 pub(crate) fn assignments(
     spec: &Spec,
     stream: &Stream,
@@ -142,9 +146,8 @@ pub(crate) fn assignments(
     tokens: usize,
     map: Option<View<'_>>,
 ) -> Result<Assignments> {
-    if map.is_some() != spec.local_experts.is_some() {
-        let reason = "must be given if, and only if, the spec has local_experts";
-        return Err(Error::invalid("expert_map", reason));
+    if map.is_some() && spec.local_experts.is_none() {
+        return Err(map_mismatch());
     }
     let experts = spec.computed_experts();
     Ok(Assignments {
@@ -152,6 +155,6 @@ pub(crate) fn assignments(
         experts,
         identity_experts: spec.identity_experts,
         map: map.map(|map| stream.vector("expert_map", map, DType::IDS, experts)).transpose()?,
-        local_experts: spec.local_experts.unwrap_or(experts),
+        local_experts: map.and(spec.local_experts).unwrap_or(experts),
     })
 }

@@ -1,6 +1,9 @@
-use super::{Moe, assignments, slot_shape};
-use crate::ops::SortCall;
-use crate::{Arrangement, DType, Error, Layout, Result, Status, Stream, View, ViewMut};
+use super::{Moe, assignments, map_mismatch, slot_shape};
+use crate::ops::{ReplicaTable, SortCall};
+use crate::{
+    Arrangement, DType, Error, Layout, Record, Replicas, Result, Spec, Status, Stream, View,
+    ViewMut,
+};
 
 /// A layout, and the outputs wanted of it: any mix, each contiguous and i32 or u32.
 ///
@@ -9,6 +12,8 @@ use crate::{Arrangement, DType, Error, Layout, Result, Status, Stream, View, Vie
 pub struct Sort<'a> {
     layout: Layout,
     expert_map: Option<View<'a>>,
+    replicas: Option<(&'a Replicas, usize)>,
+    record: Option<Record<'a>>,
     indices: Option<ViewMut<'a>>,
     positions: Option<ViewMut<'a>>,
     offsets: Option<ViewMut<'a>>,
@@ -27,6 +32,8 @@ impl<'a> Sort<'a> {
         Self {
             layout,
             expert_map: None,
+            replicas: None,
+            record: None,
             indices: None,
             positions: None,
             offsets: None,
@@ -45,6 +52,18 @@ impl<'a> Sort<'a> {
     /// [`local_experts`]: crate::Spec::local_experts()
     pub fn expert_map(self, map: View<'a>) -> Self {
         Self { expert_map: Some(map), ..self }
+    }
+
+    /// Sorts by this rank's slots in `layer`, in place of an expert map, where every rank sees every
+    /// token. An expert's rows take its replicas in turn, and the first is the next one each call:
+    /// so all ranks agree as long as they make the same calls.
+    pub fn replicas(self, replicas: &'a Replicas, layer: usize) -> Self {
+        Self { replicas: Some((replicas, layer)), ..self }
+    }
+
+    /// Adds the rows of this device's experts to a recorder, in the same launches.
+    pub fn record(self, record: Record<'a>) -> Self {
+        Self { record: Some(record), ..self }
     }
 
     /// Writes each row's assignment; padding names the first token past the batch.
@@ -99,6 +118,24 @@ impl<'a> Sort<'a> {
         Self { status: Some(status), ..self }
     }
 
+    fn replica_table(&self, spec: &Spec, stream: &Stream) -> Result<Option<ReplicaTable>> {
+        let Some((replicas, layer)) = self.replicas else {
+            let lacks_map = spec.local_experts.is_some() && self.expert_map.is_none();
+            return if lacks_map { Err(map_mismatch()) } else { Ok(None) };
+        };
+        let table = replicas.table(stream, layer, spec.computed_experts())?;
+        let own = table.topology.slots_per_rank();
+        let reason = match spec.local_experts {
+            _ if self.expert_map.is_some() => "take the place of the expert map".into(),
+            _ if self.layout.keeps_remote => {
+                "do not go with a layout that keeps remote rows".into()
+            }
+            Some(local) if local == own => return Ok(Some(table)),
+            _ => format!("have {own} slots a rank, which must be the spec's local_experts"),
+        };
+        Err(Error::invalid("replicas", reason))
+    }
+
     pub(crate) fn call(
         &self,
         moe: &Moe,
@@ -108,6 +145,11 @@ impl<'a> Sort<'a> {
     ) -> Result<SortCall> {
         let (spec, layout, tokens) = (moe.spec(), self.layout, ids.rows());
         let assignments = assignments(spec, stream, ids, tokens, self.expert_map)?;
+        let replicas = self.replica_table(spec, stream)?;
+        if let Some((record, table)) = self.record.zip(replicas) {
+            record.check_rank(table.rank, table.topology.ranks())?;
+        }
+        let slots = replicas.map(|table| table.topology.slots());
         let (rows, buckets) = (layout.rows(spec, tokens)?, layout.experts(spec));
         if self.block_experts.is_some() && matches!(layout.arrangement, Arrangement::Masked(_)) {
             return Err(Error::invalid("block_experts", "do not exist in a masked layout"));
@@ -124,7 +166,8 @@ impl<'a> Sort<'a> {
             Ok(output(argument, view, DType::WORDS, len)?.map(|matrix| matrix.address))
         };
         let totals = self.total.as_ref().map_or(1, |total| total.view.matrix.elements());
-        let scratch = moe.backend().ops.sort_scratch_bytes(assignments.ids.elements(), buckets);
+        let keys = replicas.map_or(buckets, |table| table.experts);
+        let scratch = moe.backend().ops.sort_scratch_bytes(assignments.ids.elements(), keys);
         Ok(SortCall {
             assignments,
             weights: weights.transpose()?.map(|weights| weights.address),
@@ -140,6 +183,9 @@ impl<'a> Sort<'a> {
             row_weights: output("row_weights", &self.row_weights, &[DType::F32], rows)?
                 .map(|weights| weights.address),
             total: output("total", &self.total, DType::WORDS, totals.clamp(1, 2))?,
+            replicas,
+            stamp: None,
+            record: self.record.map(|record| record.call(stream, spec, slots)).transpose()?,
             scratch: stream.scratch(self.scratch.as_ref(), scratch)?,
             status: Status::address(self.status, stream)?,
         })

@@ -2,7 +2,7 @@
 
 use moeity_core::ops;
 
-use super::{Assignments, RowIndex, Rows, ScaleRows, Tiling};
+use super::{Assignments, Record, ReplicaTable, RowIndex, Rows, ScaleRows, Tiling};
 use crate::twin::{Pointer, Twin, twins};
 
 twins! {
@@ -68,6 +68,8 @@ twins! {
         cursors: Pointer<Cursor>,
         sent_counts: Pointer<u32>,
         sent_offsets: Pointer<u32>,
+        slot_counts: Pointer<u32>,
+        bucket_offsets: Pointer<u32>,
         sent_positions: Pointer<u32>,
         returned: Pointer<u32>,
         sizes: Pointer<u32>,
@@ -82,6 +84,8 @@ twins! {
         ranks: u32,
         slots: u32,
         buckets: u32,
+        counted: u32,
+        count_words: u32,
         max_tokens: u32,
         round_rows: u32,
         max_rounds: u32,
@@ -91,21 +95,26 @@ twins! {
         delivery: u32,
         by_token: bool,
         reduces: bool,
+        shares_rows: bool,
     }
 
     struct RanksArgs {
+        wiring: Wiring,
         assignments: Assignments,
-        ranks: Pointer<u32>,
+        replicas: ReplicaTable,
+        record: Record,
         status: Pointer<u32>,
-        experts: Split,
         count: u32,
     }
 
     struct HandshakeArgs {
         wiring: Wiring,
         index: RowIndex,
+        replicas: ReplicaTable,
+        record: Record,
         /// In ticks, below 2⁶³.
         deadline: u64,
+        tokens: u32,
         phase: u32,
         round: u32,
         plans: u32,
@@ -117,6 +126,8 @@ twins! {
     struct SendArgs {
         wiring: Wiring,
         assignments: Assignments,
+        replicas: ReplicaTable,
+        record: Record,
         rows: Rows,
         scales: Rows,
         weights: Pointer<u32>,
@@ -176,6 +187,8 @@ impl From<&ops::Wiring> for Wiring {
             cursors: wiring.cursors.into(),
             sent_counts: wiring.sent_counts.into(),
             sent_offsets: wiring.sent_offsets.into(),
+            slot_counts: wiring.slot_counts.into(),
+            bucket_offsets: wiring.bucket_offsets.into(),
             sent_positions: wiring.sent_positions.into(),
             returned: wiring.returned.into(),
             sizes: wiring.sizes.into(),
@@ -190,6 +203,8 @@ impl From<&ops::Wiring> for Wiring {
             ranks: wiring.ranks as u32,
             slots: wiring.slots as u32,
             buckets: wiring.buckets as u32,
+            counted: wiring.counted as u32,
+            count_words: wiring.count_words as u32,
             max_tokens: wiring.max_tokens as u32,
             round_rows: wiring.round_rows as u32,
             max_rounds: wiring.max_rounds as u32,
@@ -199,6 +214,7 @@ impl From<&ops::Wiring> for Wiring {
             delivery: wiring.delivery as u32,
             by_token: wiring.by_token,
             reduces: wiring.reduces,
+            shares_rows: wiring.shares_rows,
         }
     }
 }

@@ -1,5 +1,6 @@
 //! The arguments of the local stages.
 
+use moeity_core::ops::record::RecordCall;
 use moeity_core::ops::{self, Matrix};
 use moeity_core::{Arrangement, Layout};
 
@@ -53,22 +54,51 @@ twins! {
         is_masked: bool,
     }
 
+    struct ReplicaTable {
+        words: Pointer<u32>,
+        experts: u32,
+        rank: u32,
+        rank_slots: u32,
+        node_ranks: u32,
+    }
+
+    struct Record {
+        state: Pointer<u64>,
+        totals: Pointer<u64>,
+        ring: Pointer<u32>,
+        labels: Pointer<u64>,
+        tokens: Pointer<u32>,
+        passes: u32,
+        token_capacity: u32,
+        experts: u32,
+        columns: u32,
+        layer: u32,
+        kind: u32,
+        continues: bool,
+    }
+
     struct SortArgs {
         assignments: Assignments,
+        replicas: ReplicaTable,
+        record: Record,
+        stamp: Pointer<u32>,
         index: RowIndex,
         weights: Pointer<u32>,
         positions: Pointer<u32>,
         total: Pointer<u32>,
-        /// [blocks, buckets], from the counting launch.
+        /// [blocks, keys], from the counting launch.
         block_counts: Pointer<u32>,
         status: Pointer<u32>,
         /// Assignments in all.
         count: u32,
         buckets: u32,
+        /// What rows are counted by: the buckets, or the experts if the sort chooses replicas.
+        keys: u32,
         /// Assignments of one block.
         block_run: u32,
         /// The waves of a block that shared memory has counters for.
         sorting_waves: u32,
+        chooses: bool,
         keeps_remote: bool,
         packed_indices: bool,
         total_has_tokens: bool,
@@ -241,5 +271,36 @@ impl From<ops::Assignments> for Assignments {
             identity_experts: assignments.identity_experts as u32,
             local_experts: assignments.local_experts as u32,
         }
+    }
+}
+
+impl From<Option<ops::ReplicaTable>> for ReplicaTable {
+    fn from(table: Option<ops::ReplicaTable>) -> Self {
+        table.map_or_else(Self::default, |table| Self {
+            words: table.address.into(),
+            experts: table.experts as u32,
+            rank: table.rank as u32,
+            rank_slots: table.topology.slots_per_rank() as u32,
+            node_ranks: table.topology.ranks_per_node() as u32,
+        })
+    }
+}
+
+impl From<Option<RecordCall>> for Record {
+    fn from(call: Option<RecordCall>) -> Self {
+        call.map_or_else(Self::default, |call| Self {
+            state: call.state.into(),
+            totals: call.totals.into(),
+            ring: Pointer::to(call.ring, call.passes),
+            labels: Pointer::to(call.labels, call.passes),
+            tokens: Pointer::to(call.tokens, call.token_capacity),
+            passes: call.passes as u32,
+            token_capacity: call.token_capacity as u32,
+            experts: call.experts as u32,
+            columns: call.columns as u32,
+            layer: call.layer as u32,
+            kind: call.kind,
+            continues: call.continues,
+        })
     }
 }

@@ -64,13 +64,19 @@ impl AllToAll for Gpu {
         self.device.clock_rate()
     }
 
-    unsafe fn find_ranks(&self, stream: RawStream, call: &RanksCall) -> Result<()> {
+    unsafe fn find_ranks(
+        &self,
+        stream: RawStream,
+        wiring: &Wiring,
+        call: &RanksCall,
+    ) -> Result<()> {
         let count = call.assignments.ids.elements();
         let argument = RanksArgs {
             assignments: call.assignments.into(),
-            ranks: call.ranks.into(),
+            wiring: wiring.into(),
+            replicas: call.layer.replicas.into(),
+            record: call.layer.record.into(),
             status: call.status.into(),
-            experts: call.experts.into(),
             count: count as u32,
         };
         let blocks = count.div_ceil(THREADS).min(self.processors * BLOCKS_PER_PROCESSOR);
@@ -84,6 +90,9 @@ impl AllToAll for Gpu {
         let argument = HandshakeArgs {
             wiring: wiring.into(),
             index: row_index(wiring),
+            replicas: call.layer.replicas.into(),
+            record: call.layer.record.into(),
+            tokens: call.layer.tokens as u32,
             deadline: ticks as i64 as u64,
             phase: call.phase as u32,
             round: call.round as u32,
@@ -94,8 +103,9 @@ impl AllToAll for Gpu {
         };
         // Two words, and then either the waits for each peer or two tables by bucket.
         let words = SCAN_SPARE + 2 + 2 * wiring.ranks.max(wiring.buckets + 1);
-        let wanted =
-            if call.plans.is_some() || call.phase == Phase::Counts { wiring.buckets } else { 1 };
+        let plans = call.plans.is_some() || call.phase == Phase::Counts;
+        let recorded = call.layer.record.map_or(0, |record| record.experts);
+        let wanted = if plans { wiring.buckets.max(recorded) } else { 1 };
         let threads = wanted.next_multiple_of(64).min(THREADS);
         let grid = Grid { blocks: 1, threads, shared_bytes: 4 * words };
         // SAFETY: the kernel stays within the wiring, for which the caller vouches.
@@ -114,6 +124,8 @@ impl AllToAll for Gpu {
         let argument = SendArgs {
             wiring: wiring.into(),
             assignments: call.assignments.into(),
+            replicas: call.layer.replicas.into(),
+            record: call.layer.record.filter(|_| call.round == 0).into(),
             rows: call.rows.into(),
             scales: call.scales.into(),
             weights: call.weights.into(),

@@ -29,12 +29,16 @@ impl Gpu {
         let &SortCall { layout, buckets, rows, .. } = call;
         let count = call.assignments.ids.elements();
         let block_run = count.div_ceil(blocks);
-        let fixed_words = SCAN_SPARE + 2 * buckets + 1;
-        let waves_that_fit = (SHARED_LIMIT / 4 - fixed_words) / buckets.max(1);
+        let keys = call.keys();
+        let fixed_words = SCAN_SPARE + 2 * buckets + 1 + keys;
+        let waves_that_fit = (SHARED_LIMIT / 4 - fixed_words) / keys.max(1);
         let sorting_waves =
             block_run.div_ceil(self.lanes).clamp(1, waves_that_fit.min(threads / self.lanes));
         let argument = SortArgs {
             assignments: call.assignments.into(),
+            replicas: call.replicas.into(),
+            record: call.record.into(),
+            stamp: call.replicas.and(call.stamp).into(),
             index: RowIndex {
                 indices: Pointer::to(call.indices, rows),
                 offsets: call.offsets.into(),
@@ -48,17 +52,19 @@ impl Gpu {
             weights: Pointer::to(call.weights, count),
             positions: Pointer::to(call.positions, count),
             total: call.total.map(|total| total.address).into(),
-            block_counts: Pointer::to(call.scratch, (blocks - 1) * buckets),
+            block_counts: Pointer::to(call.scratch, (blocks - 1) * keys),
             status: call.status.into(),
             count: count as u32,
             buckets: buckets as u32,
+            keys: keys as u32,
+            chooses: call.replicas.is_some() && call.stamp.is_none(),
             block_run: block_run as u32,
             sorting_waves: sorting_waves as u32,
             keeps_remote: layout.keeps_remote,
             packed_indices: layout.packed_indices,
             total_has_tokens: call.total.is_some_and(|total| total.cols > 1),
         };
-        let shared_bytes = 4 * (fixed_words + sorting_waves * buckets);
+        let shared_bytes = 4 * (fixed_words + sorting_waves * keys);
         (argument, Grid { blocks, threads, shared_bytes })
     }
 }
@@ -77,7 +83,7 @@ impl Sorting for Gpu {
         // SAFETY: the kernels stay within the call's matrices, for which the caller vouches.
         unsafe {
             if blocks > 1 {
-                let grid = Grid { shared_bytes: 4 * call.buckets, ..grid };
+                let grid = Grid { shared_bytes: 4 * call.keys(), ..grid };
                 self.launch(stream, Kernel::Count, grid, &argument)?;
             }
             self.launch(stream, Kernel::Sort, grid, &argument)

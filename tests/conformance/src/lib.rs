@@ -29,6 +29,7 @@ mod device;
 mod job;
 mod ranks;
 mod strategies;
+mod tally;
 mod target;
 mod tensor;
 mod values;

@@ -35,7 +35,8 @@ fn setups(transports: &[Transport]) -> impl Strategy<Value = Setup> + use<> {
     );
     let kinds = (one_of(FLOATS), one_of(&FORMS), payloads(), layout(16), one_of(transports));
     let options = (weighted(0.75, size(1, 200)), chance(0.2), chance(0.15), seed());
-    (sizes, kinds, options).prop_map(|(sizes, kinds, options)| {
+    let tables = (weighted(0.35, 0..=3_usize), chance(0.5));
+    (sizes, kinds, options, tables).prop_map(|(sizes, kinds, options, (spare_slots, records))| {
         let ((spec, ranks, tokens, hidden), (dtype, form, payload, layout, transport)) =
             (sizes, kinds);
         let (capacity, weights_applied, weighs_input, seed) = options;
@@ -65,7 +66,7 @@ fn setups(transports: &[Transport]) -> impl Strategy<Value = Setup> + use<> {
             Arrangement::Blocks(_) => (layout, capacity),
         };
         let capacity = capacity.map(|rows| least + rows / 8);
-        let base = Setup::new(spec, ranks, max_tokens, hidden);
+        let base = Setup { spare_slots, records, ..Setup::new(spec, ranks, max_tokens, hidden) };
         Setup { dtype, form, payload, layout, capacity, weights_applied, transport, seed, ..base }
     })
 }
@@ -93,7 +94,7 @@ pub fn through_a_collective(context: &Context) -> Checked {
     context.random_share(2, setups, |setup| check_drawn(context, setup))
 }
 
-fn in_each_form(
+pub fn in_each_form(
     context: &Context,
     setup: Setup,
     check: impl Fn(&Setup, &mut Rng) -> Checked,

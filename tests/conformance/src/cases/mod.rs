@@ -9,6 +9,8 @@ mod invariance;
 mod large;
 mod multiply;
 mod permute;
+mod record;
+mod replicas;
 mod route;
 mod sort;
 
@@ -43,6 +45,8 @@ macro_rules! with_cases {
                     random through_a_collective sixty_four_ranks idle_ranks skipped_and_repeated_ids
                     odd_shapes many_tokens one_expert many_steps two_in_flight plan_reused
                 }
+                record { random limits under_a_graph no_extra_launch past_four_billion }
+                replicas { one_token_a_rank most_slots counted_once stale_placement no_extra_launch }
                 failure {
                     too_many_rounds batch_above_the_limit silent_rank abandoned_step mismatch
                     wrong_addresses failed_capture

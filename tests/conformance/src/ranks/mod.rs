@@ -1,14 +1,17 @@
 //! Running an exchange on all its ranks, and holding it to an oracle that shares no code with it.
 
 mod channels;
+mod layers;
 mod oracle;
 mod picture;
 mod setup;
 mod trial;
 
+use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
+pub use layers::Layers;
 use moeity_core::{Backend, Endpoint, Exchange, ExchangeSpec, Result, Stream, Transport};
 pub use setup::{Batch, Form, Payload, Setup};
 pub use trial::Trial;
@@ -98,7 +101,8 @@ impl Setup {
     pub fn check(&self, context: &Context, steps: &[Vec<Batch>]) -> Checked {
         let expected: Vec<_> = steps
             .iter()
-            .map(|batches| oracle::expect(context, self, batches))
+            .enumerate()
+            .map(|(step, batches)| oracle::expect(context, self, step, batches))
             .collect::<Checked<_>>()?;
         let most_rounds = expected.iter().map(|step| step.rounds).max().unwrap_or(1);
         let is_bounded = self.transport != Transport::Collective
@@ -117,9 +121,10 @@ impl Setup {
             && are_apart(&streams)
             && (matches!(self.transport, Transport::Threads | Transport::Processes)
                 || context.target.group.is_some());
-        let mut all = Vec::new();
+        let (mut tables, mut all) = (Vec::new(), Vec::new());
         for (index, rank) in ranks.iter_mut().enumerate() {
             let (mut trials, may_wait) = (Vec::new(), !is_bounded || index % 3 == 1);
+            tables.push(Arc::new(Layers::new(self, &rank.stream, &rank.exchange)?));
             for (batches, step) in steps.iter().zip(&expected) {
                 let mut trial = Trial::new(
                     &rank.stream,
@@ -128,6 +133,7 @@ impl Setup {
                     &step.ranks[index],
                     may_wait,
                 )?;
+                trial.inputs.layers = (tables[index].clone(), trials.len());
                 if can_capture && !may_wait {
                     // SAFETY: the trial replays before it and the ranks are dropped, one at a time.
                     unsafe { trial.capture(&mut rank.exchange) }?;
@@ -168,7 +174,9 @@ impl Setup {
                 expected.last().map(|step| step.rounds),
             )?;
         }
-        Ok(())
+        drop(all);
+        let mut tables = tables.into_iter().filter_map(Arc::into_inner).enumerate();
+        tables.try_for_each(|(rank, mut layers)| layers.verify(self, rank, steps))
     }
 
     /// One eager trial for each rank.
@@ -178,7 +186,7 @@ impl Setup {
         streams: &[Stream],
         batches: &[Batch],
     ) -> Checked<Vec<Trial>> {
-        let step = oracle::expect(context, self, batches)?;
+        let step = oracle::expect(context, self, 0, batches)?;
         let trial = |rank: usize| {
             let mut trial =
                 Trial::new(&streams[rank], self, &batches[rank], &step.ranks[rank], true)?;

@@ -45,9 +45,10 @@ fn view_mut(tensor: &mut Tensor) -> Result<ViewMut<'_>> {
     ViewMut::from_bytes(&mut tensor.bytes, tensor.dtype, tensor.rows, tensor.cols)
 }
 
-pub fn expect(context: &Context, setup: &Setup, batches: &[Batch]) -> Checked<Step> {
+pub fn expect(context: &Context, setup: &Setup, step: usize, batches: &[Batch]) -> Checked<Step> {
     let (slots, is_by_token) = (setup.spec.slots(), setup.form == Form::ByToken);
-    let id = |(source, token, slot): Origin| batches[source].ids.integer(token * slots + slot);
+    let placed = setup.slots(step, batches)?;
+    let id = |(source, token, slot): Origin| placed[source][token * slots + slot];
     let weight =
         |(source, token, slot): Origin| batches[source].weights.float(token * slots + slot);
     let capacity = setup.exchange().size()?.capacity;
@@ -56,12 +57,8 @@ pub fn expect(context: &Context, setup: &Setup, batches: &[Batch]) -> Checked<St
     let (mut received, mut peak) = (Vec::new(), 0);
     for rank in 0..setup.ranks {
         let experts = setup.experts_of(rank);
-        let local = |origin| {
-            usize::try_from(id(origin))
-                .ok()
-                .filter(|id| experts.contains(id))
-                .map(|id| id - experts.start)
-        };
+        let local =
+            |origin| id(origin).filter(|id| experts.contains(id)).map(|id| id - experts.start);
         let all = (0..setup.ranks).flat_map(|source| {
             (0..batches[source].ids.len()).map(move |i| (source, i / slots, i % slots))
         });

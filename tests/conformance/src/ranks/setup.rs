@@ -38,6 +38,9 @@ pub struct Setup {
     pub max_rounds: Option<usize>,
     pub weights_applied: bool,
     pub transport: Transport,
+    /// With a placement, the slots that a rank has beyond the fewest.
+    pub spare_slots: Option<usize>,
+    pub records: bool,
     pub seed: u64,
 }
 
@@ -69,6 +72,8 @@ impl Setup {
             max_rounds: None,
             weights_applied: false,
             transport: Transport::Threads,
+            spare_slots: None,
+            records: false,
             seed: 1,
         }
     }
@@ -78,6 +83,7 @@ impl Setup {
             ExchangeSpec::new(&self.spec, self.ranks, self.max_tokens, self.hidden, self.dtype)
                 .layout(self.layout)
                 .transport(self.transport)
+                .with(self.spare_slots.map(|_| self.expert_slots()), ExchangeSpec::expert_slots)
                 .with(self.capacity, ExchangeSpec::capacity)
                 .with(self.max_rounds, ExchangeSpec::max_rounds);
         let spec = if self.weights_applied { spec.weights_applied() } else { spec };
@@ -105,8 +111,14 @@ impl Setup {
         }
     }
 
+    pub fn expert_slots(&self) -> usize {
+        let experts = self.spec.computed_experts();
+        self.spare_slots
+            .map_or(experts, |spare| (experts.div_ceil(self.ranks) + spare) * self.ranks)
+    }
+
     pub fn experts_of(&self, rank: usize) -> Range<usize> {
-        let size = |rank| (self.spec.computed_experts() + self.ranks - 1 - rank) / self.ranks;
+        let size = |rank| (self.expert_slots() + self.ranks - 1 - rank) / self.ranks;
         let first = (0..rank).map(size).sum();
         first..first + size(rank)
     }

@@ -1,6 +1,8 @@
 //! One rank's part in one step. Its "experts" only copy: what arrived into a snapshot, and the
 //! oracle's outputs into place. So a trial can be captured, and is checked afterwards.
 
+use std::sync::Arc;
+
 use moeity_core::{
     Buffer, CombineInto, Dispatch, Exchange, Graph, Result, Round, Shape, Shared, Status, Step,
     Stream, View,
@@ -8,7 +10,7 @@ use moeity_core::{
 
 use super::oracle::Expected;
 use super::picture::{Picture, transposed};
-use super::{Batch, Form, Setup};
+use super::{Batch, Form, Layers, Setup};
 use crate::calls::Optional;
 use crate::context::{Checked, ensure, expect};
 use crate::job::{UNWRITTEN, same};
@@ -49,6 +51,8 @@ pub struct Inputs {
     weights: Held,
     status: Status,
     may_wait: bool,
+    /// The rank's tables, and the number of the step.
+    pub layers: (Arc<Layers>, usize),
 }
 
 impl Inputs {
@@ -56,6 +60,7 @@ impl Inputs {
         let (rows, scales) = self.payload()?;
         let dispatch =
             Dispatch::new(rows, self.ids.view()?, self.weights.view()?).status(&self.status);
+        let dispatch = self.layers.0.name(self.layers.1, dispatch);
         Ok(if self.may_wait { dispatch } else { dispatch.without_host_wait() }
             .with(scales, Dispatch::scales))
     }
@@ -117,6 +122,7 @@ impl Trial {
                 weights: like(&batch.weights)?,
                 status: Status::new(stream)?,
                 may_wait,
+                layers: Default::default(),
             },
             rest: Rest {
                 stream: stream.clone(),

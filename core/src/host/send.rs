@@ -1,17 +1,20 @@
-//! Writing and reading records on the host.
+//! Writing records on the host.
 
 use std::mem::offset_of;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use super::handshake::{Plan, Rank};
-use super::{HostRows, Mover};
+use super::record::record_token;
+use super::{HostRows, Mover, Table};
+use crate::Faults;
 use crate::limits::{MAX_SHARED_EXPERTS, MAX_TOP_K};
-use crate::ops::{Address, Cursor, Delivery, Matrix, Peer, RanksCall, SendCall, Wiring, header};
-use crate::reference::{Cells, Target, Targets};
-use crate::{Arrangement, Faults};
+use crate::ops::{
+    Address, Cursor, Delivery, Matrix, Peer, RanksCall, SendCall, Wiring, header, stamp,
+};
+use crate::reference::{Target, Targets};
 
-const MAX_SLOTS: usize = MAX_TOP_K + MAX_SHARED_EXPERTS;
-const NONE: u32 = u32::MAX;
+pub(super) const MAX_SLOTS: usize = MAX_TOP_K + MAX_SHARED_EXPERTS;
+pub(super) const NONE: u32 = u32::MAX;
 
 fn expert_of(targets: &Targets, token: usize, slot: usize, faults: &mut Faults) -> Option<usize> {
     match targets.get(token, slot, faults) {
@@ -20,19 +23,37 @@ fn expert_of(targets: &Targets, token: usize, slot: usize, faults: &mut Faults) 
     }
 }
 
+fn own_turn(wiring: &Wiring) -> *mut u32 {
+    wiring.sent_counts.offset(4 * (wiring.counted + stamp::OWN_TURN)).pointer()
+}
+
 /// # Safety
 ///
 /// The contract of [`crate::ops`], as for the other functions here.
-pub(super) unsafe fn find_ranks(call: &RanksCall) {
+pub(super) unsafe fn find_ranks(wiring: &Wiring, call: &RanksCall) {
     let ids = call.assignments.ids;
     // SAFETY: the caller's promise.
-    let (targets, ranks) =
-        unsafe { (Targets::of(call.assignments), call.ranks.slice_mut::<u32>(ids.elements())) };
+    let (targets, ranks, table, Rank { slot_counts, .. }) = unsafe {
+        (
+            Targets::of(call.assignments),
+            wiring.returned.slice_mut::<u32>(ids.elements()),
+            call.layer.replicas.map(|table| Table::of(&table)),
+            Rank::of(wiring),
+        )
+    };
+    let turn = table.as_ref().map(Table::next_turn);
+    // SAFETY: with a placement the stamp is there, and it is ours.
+    turn.inspect(|&turn| unsafe { own_turn(wiring).write(turn) });
     let mut faults = Faults::NONE;
     for (token, ranks) in ranks.chunks_mut(ids.cols).enumerate() {
         for slot in 0..ids.cols {
-            let expert = expert_of(&targets, token, slot, &mut faults);
-            let rank = expert.map_or(NONE, |expert| call.experts.owner(expert) as u32);
+            let place = expert_of(&targets, token, slot, &mut faults).map(|expert| {
+                let chooser = table.as_ref().zip(turn);
+                chooser
+                    .map_or(expert, |(table, turn)| table.choose(expert, token + wiring.rank, turn))
+            });
+            place.filter(|_| call.layer.record.is_some()).inspect(|&place| slot_counts[place] += 1);
+            let rank = place.map_or(NONE, |place| wiring.experts.owner(place) as u32);
             ranks[slot] = if ranks[..slot].contains(&rank) { NONE } else { rank };
         }
     }
@@ -59,11 +80,15 @@ struct Sender<'a> {
     targets: Targets,
     positions: &'a [u32],
     weights: &'a [u32],
+    /// With a placement: its table, and the turn by which rows by token have chosen.
+    replicas: Option<(Table<'a>, u32)>,
+    sent_offsets: &'a [u32],
+    slot_counts: &'a [u32],
 }
 
 pub(super) unsafe fn send(rows: &impl HostRows, wiring: &Wiring, call: &SendCall) {
     // SAFETY: the caller's promise.
-    let Rank { state, plans, peers, .. } = unsafe { Rank::of(wiring) };
+    let Rank { state, plans, peers, sent_offsets, slot_counts, .. } = unsafe { Rank::of(wiring) };
     if call.round >= state.rounds as usize {
         return;
     }
@@ -76,7 +101,34 @@ pub(super) unsafe fn send(rows: &impl HostRows, wiring: &Wiring, call: &SendCall
             call.weights.slice(count),
         )
     };
-    let sender = Sender { wiring, call, plans, peers, targets, positions, weights };
+    // SAFETY: the caller's promise.
+    let replicas =
+        call.layer.replicas.map(|it| unsafe { (Table::of(&it), own_turn(wiring).read()) });
+    let sender = Sender {
+        wiring,
+        call,
+        plans,
+        peers,
+        targets,
+        positions,
+        weights,
+        replicas,
+        sent_offsets,
+        slot_counts,
+    };
+    if let Some(record) = call
+        .layer
+        .record
+        .filter(|it| call.round == 0 && state.first_token < it.token_capacity as u64)
+    {
+        let slot_of = |index, expert| sender.slot_of(index, expert);
+        for token in 0..call.rows.rows {
+            // SAFETY: the handshake has just begun this step's entry.
+            unsafe {
+                record_token(&record, (state.first_token, token), &call.assignments, slot_of)
+            };
+        }
+    }
     rows.share(
         call.rows.rows,
         call.rows.row_bytes() * wiring.slots.min(wiring.ranks),
@@ -88,6 +140,20 @@ pub(super) unsafe fn send(rows: &impl HostRows, wiring: &Wiring, call: &SendCall
 }
 
 impl Sender<'_> {
+    /// The slot of `expert` that takes an assignment.
+    fn slot_of(&self, index: usize, expert: usize) -> usize {
+        let Some((table, turn)) = &self.replicas else { return expert };
+        if self.wiring.by_token {
+            return table.choose(expert, index / self.wiring.slots + self.wiring.rank, *turn);
+        }
+        let (slots, mut end) = (table.slots_of(expert), self.sent_offsets[expert]);
+        let holds = |&&slot: &&u32| {
+            end += self.slot_counts[slot as usize];
+            self.positions[index] < end
+        };
+        *slots.iter().find(holds).unwrap_or(&slots[0]) as usize
+    }
+
     /// Lists a token's routed slots, in order.
     fn trips<'t>(&self, token: usize, trips: &'t mut [Trip]) -> &'t mut [Trip] {
         let wiring = self.wiring;
@@ -96,8 +162,9 @@ impl Sender<'_> {
             let Some(expert) = expert_of(&self.targets, token, slot, &mut Faults::default()) else {
                 continue;
             };
-            let rank = wiring.experts.owner(expert);
-            let plan = self.plans[if wiring.by_token { rank } else { expert }];
+            let place = self.slot_of(token * wiring.slots + slot, expert);
+            let rank = wiring.experts.owner(place);
+            let plan = self.plans[if wiring.by_token { rank } else { place }];
             let number =
                 self.positions[token * wiring.slots + slot].wrapping_add(plan.number_shift);
             let row = number.wrapping_add(plan.row_shift);
@@ -112,7 +179,7 @@ impl Sender<'_> {
             if wiring.by_token {
                 // Only the token's first slot on a rank was counted.
                 let first = trips[..count].iter().find(|first| first.rank == rank);
-                let target = (expert - wiring.experts.of(rank).start) as u32;
+                let target = (place - wiring.experts.of(rank).start) as u32;
                 trip = Trip { slot, target, ..*first.unwrap_or(&trip) };
             }
             trips[count] = trip;
@@ -212,152 +279,5 @@ impl Sender<'_> {
             weights[trip.slot] = self.weights[token * wiring.slots + trip.slot];
         }
         true
-    }
-}
-
-/// A record that has arrived.
-struct Record<'a> {
-    index: usize,
-    words: &'a [u32],
-    targets: &'a [u32],
-    weights: &'a [u32],
-}
-
-impl Record<'_> {
-    /// Its rows of the layout, each with its weight.
-    fn rows(&self, wiring: &Wiring) -> impl Iterator<Item = (usize, f32)> {
-        let rows = if wiring.by_token { &self.words[header::ROW..][..1] } else { self.targets };
-        let limit = wiring.received.input.rows;
-        let weighted = rows.iter().zip(self.weights);
-        weighted
-            .map(|(&row, &bits)| (row as usize, f32::from_bits(bits)))
-            .filter(move |r| r.0 < limit)
-    }
-}
-
-/// Calls `visit` for each record in the inbox but the holes, from any thread.
-unsafe fn for_each_record(
-    rows: &impl HostRows,
-    wiring: &Wiring,
-    arrived: Option<usize>,
-    visit: impl Fn(Record<'_>, &dyn Mover) + Sync,
-) {
-    // SAFETY: the caller's promise.
-    let live = unsafe { Rank::of(wiring) }.state.live as usize;
-    let records = if live == 0 { 0 } else { arrived.unwrap_or(live).min(wiring.headers.rows) };
-    rows.share(records, wiring.inbox.row_bytes(), &|indices, mover| {
-        for index in indices {
-            // SAFETY: the header is in the inbox, which no peer writes until we next signal.
-            let words = unsafe { wiring.headers.row(index).slice::<u32>(wiring.headers.cols) };
-            let (targets, weights) = words[header::TARGETS..].split_at(wiring.slots);
-            if (words[header::SOURCE] as usize) < wiring.ranks {
-                visit(Record { index, words, targets, weights }, mover);
-            }
-        }
-    });
-}
-
-pub(super) unsafe fn receive(rows: &impl HostRows, wiring: &Wiring, arrived: Option<usize>) {
-    let (received, slots) = (&wiring.received, wiring.slots);
-    // SAFETY: the caller's promise. Each row of the layout is one record's alone.
-    unsafe {
-        write_index(wiring);
-        for_each_record(rows, wiring, arrived, |record, mover| {
-            let (mut to, mut copies) = ([Address(0); MAX_SLOTS], 0);
-            for (row, weight) in record.rows(wiring) {
-                if wiring.by_token {
-                    let ours = |table: Address| table.offset(4 * row * slots).slice_mut(slots);
-                    ours(received.experts).copy_from_slice(record.targets);
-                    ours(received.weights).copy_from_slice(record.weights);
-                } else {
-                    received.weights.offset(4 * row).pointer::<f32>().write(weight);
-                }
-                if let Some((from, to)) = wiring.inbox_scales.zip(received.scales) {
-                    for col in 0..from.cols {
-                        let (i, j) = if received.column_major { (col, row) } else { (row, col) };
-                        Cells::of(to).set_integer(i, j, Cells::of(from).integer(record.index, col));
-                    }
-                }
-                if wiring.weighs_input {
-                    let (from, to) = (Cells::of(wiring.inbox), Cells::of(received.input));
-                    for col in 0..to.cols() {
-                        to.set_float(row, col, from.float(record.index, col) * weight);
-                    }
-                } else {
-                    to[copies] = received.input.row(row);
-                    copies += 1;
-                }
-            }
-            mover.copy_row(wiring.inbox.row(record.index), &to[..copies], wiring.inbox.row_bytes());
-        });
-    }
-}
-
-/// Writes all of the index that follows from the counts, and pads what the last round filled.
-unsafe fn write_index(wiring: &Wiring) {
-    let (received, rows) = (&wiring.received, wiring.received.input.rows);
-    let width = if wiring.by_token { wiring.slots } else { 1 };
-    // SAFETY: the caller's promise.
-    let Rank { state, sizes, starts, .. } = unsafe { Rank::of(wiring) };
-    // SAFETY: each array is as long as the wiring says, and is borrowed once.
-    let words = |address: Option<Address>, len| unsafe {
-        address.map_or(&mut [][..], |address| address.slice_mut::<u32>(len))
-    };
-    let total = (starts[sizes.len()] as usize).min(rows);
-    let stale = rows - std::mem::replace(&mut state.clean_rows, (rows - total) as u32) as usize;
-    let used = total.max(stale);
-    words(Some(received.counts), sizes.len()).copy_from_slice(sizes);
-    words(Some(received.offsets), starts.len()).copy_from_slice(starts);
-    words(Some(received.total), 2).copy_from_slice(&[total as u32, rows as u32]);
-    let (experts, indices) =
-        (words(Some(received.experts), used * width), words(received.indices, used));
-    experts.fill(NONE);
-    indices.fill(received.padding());
-    words(Some(received.weights), used * width).fill(0);
-    if wiring.by_token {
-        return;
-    }
-
-    let blocks = words(received.block_experts, received.layout.blocks_in(used));
-    blocks.fill(NONE);
-    for (expert, (&start, &size)) in starts.iter().zip(&*sizes).enumerate() {
-        let live = (start as usize).min(total)..(start as usize + size as usize).min(total);
-        experts[live.clone()].fill(expert as u32);
-        live.clone().for_each(|row| indices[row] = row as u32);
-        if let Arrangement::Blocks(block) = received.layout.arrangement {
-            blocks[live.start / block..live.end.div_ceil(block)].fill(expert as u32);
-        }
-    }
-}
-
-pub(super) unsafe fn send_back(rows: &impl HostRows, wiring: &Wiring, arrived: Option<usize>) {
-    let output = wiring.received.output;
-    // SAFETY: the caller's promise. Each return row is one record's alone, and its rank has
-    // finished the last step's sum, since it has sent us rows since.
-    unsafe {
-        let peers = wiring.peers.slice::<Peer>(wiring.ranks);
-        for_each_record(rows, wiring, arrived, |record, mover| {
-            let peer = &peers[record.words[header::SOURCE] as usize];
-            let home = |index: usize| {
-                let row =
-                    record.words[header::HOME].wrapping_sub(peer.first_return) as usize + index;
-                let returns = Matrix { address: Address(peer.returns), ..wiring.returns };
-                (row < peer.return_rows as usize).then(|| returns.row(row))
-            };
-            let (mut terms, mut count) = ([(0.0, Address(0)); MAX_SLOTS], 0);
-            for (row, weight) in record.rows(wiring) {
-                terms[count] = (if wiring.weights_applied { 1.0 } else { weight }, output.row(row));
-                count += 1;
-            }
-            if wiring.reduces && !wiring.by_token {
-                if let Some(to) = home(0) {
-                    mover.sum_rows(&terms[..count], to, output.dtype, output.cols);
-                }
-                return;
-            }
-            for (index, &(_, from)) in terms[..count].iter().enumerate() {
-                mover.copy_row(from, home(index).as_slice(), output.row_bytes());
-            }
-        });
     }
 }
