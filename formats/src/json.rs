@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
+use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 use crate::error::impostor;
@@ -15,6 +16,10 @@ pub(crate) type Object = Map<String, Value>;
 const MAX_BYTES: u64 = 256 << 20;
 
 pub(crate) fn read(path: &Path) -> Result<Object> {
+    parse(path, &read_bytes(path)?)
+}
+
+pub(crate) fn read_bytes(path: &Path) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     File::open(path)
         .and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes))
@@ -22,19 +27,31 @@ pub(crate) fn read(path: &Path) -> Result<Object> {
     if bytes.len() as u64 > MAX_BYTES {
         return Err(Error::input(path, "is over 256 MiB, too large to be the JSON file expected"));
     }
-    parse(path, &bytes)
+    Ok(bytes)
 }
 
 pub(crate) fn parse(path: &Path, bytes: &[u8]) -> Result<Object> {
-    let text = quote_non_finite(decode(bytes).trim_start_matches('\u{feff}'));
-    let reason = match serde_json::from_str(&text) {
-        Ok(Value::Object(object)) => return Ok(object),
-        Ok(_) => "holds JSON that is not an object".to_owned(),
+    match parse_as(path, bytes)? {
+        Value::Object(object) => Ok(object),
+        _ => Err(Error::input(path, "holds JSON that is not an object")),
+    }
+}
+
+pub(crate) fn parse_as<T: DeserializeOwned>(path: &Path, bytes: &[u8]) -> Result<T> {
+    let reason = match serde_json::from_str(&quote_non_finite(&text(bytes))) {
+        Ok(value) => return Ok(value),
         Err(_) if let Some(what) = impostor(bytes) => what.to_owned(),
         Err(cause) if cause.is_eof() => format!("is truncated: {cause}"),
         Err(cause) => format!("is not valid JSON: {cause}"),
     };
     Err(Error::input(path, reason))
+}
+
+/// The text without its byte-order marks.
+pub(crate) fn text(bytes: &[u8]) -> String {
+    let mut text = decode(bytes);
+    text.drain(..text.len() - text.trim_start_matches('\u{feff}').len());
+    text
 }
 
 /// Lossy, since a stray Latin-1 byte in a name that nobody reads should not cost the file.

@@ -1,4 +1,5 @@
-//! The files around a Mixture-of-Experts layer. `docs/routing.md` lists the models.
+//! The files around a Mixture-of-Experts layer. `docs/routing.md` lists the models, and
+//! `docs/files.md` the files of load and placement.
 //!
 //! ```no_run
 //! use moeity_formats::{Checkpoint, ModelConfig};
@@ -10,17 +11,26 @@
 
 mod checkpoint;
 mod config;
+mod document;
 mod error;
 #[cfg(feature = "hub")]
 mod hub;
 mod json;
+mod load;
+mod number;
 mod output;
+mod placement;
+mod recording;
 mod tensor;
 mod tensor_file;
+mod torch;
 
 pub use checkpoint::{Block, Checkpoint, Mlp};
 pub use config::ModelConfig;
 pub use error::{Error, Result};
+pub use load::{LoadFiles, LoadFormat, read_load};
 pub use output::OutputFile;
+pub use placement::{PlacementFormat, read_placement, read_placement_for};
+pub use recording::read_recording;
 pub use tensor::Tensor;
 pub use tensor_file::TensorFile;

@@ -39,12 +39,17 @@ impl OutputFile {
         Ok(Self { path: path.to_owned(), target })
     }
 
+    pub(crate) fn error(&self, reason: impl ToString) -> Error {
+        Error::input(&self.path, reason)
+    }
+
     /// Writes `tensors` as a safetensors file.
     pub fn write_tensors(self, tensors: &[(&str, &Tensor)]) -> Result<()> {
         self.write(|file| tensor_file::write(file, tensors))
     }
 
-    fn write(self, content: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
+    /// Writes whatever `content` writes. If that fails, an older file stays as it was.
+    pub fn write(self, content: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
         let fill = |file: &fs::File| {
             let mut buffered = BufWriter::new(file);
             content(&mut buffered).and_then(|()| buffered.flush())

@@ -99,6 +99,18 @@ impl TensorFile {
         Error::input(&self.path, reason)
     }
 
+    /// A tensor of any type: its entry in the header, and its bytes.
+    pub(crate) fn raw(&self, name: &str) -> Result<(&TensorInfo, &[u8])> {
+        let info = self.header.info(name).ok_or_else(|| self.missing(name))?;
+        let (start, end) = info.data_offsets;
+        Ok((info, &(*self.storage).as_ref()[self.data_start..][start..end]))
+    }
+
+    /// A value of the header's `__metadata__`.
+    pub(crate) fn note(&self, key: &str) -> Option<&str> {
+        self.header.metadata().as_ref()?.get(key).map(String::as_str)
+    }
+
     fn typed(&self, name: &str, allowed: &[DType]) -> Result<Tensor> {
         let info = self.header.info(name).ok_or_else(|| self.missing(name))?;
         let known = DTYPES.iter().find(|(stored, _)| *stored == info.dtype).map(|pair| pair.1);
@@ -181,9 +193,19 @@ pub(crate) fn write(file: &mut dyn Write, tensors: &[(&str, &Tensor)]) -> io::Re
         let info = TensorInfo { dtype, shape: tensor.shape().to_vec(), data_offsets };
         entries.push((name.to_owned(), info));
     }
-    let mut header = serde_json::to_vec(&Metadata::new(None, entries).map_err(io::Error::other)?)?;
+    write_header(file, None, entries)?;
+    tensors.iter().try_for_each(|(_, tensor)| file.write_all(tensor.bytes()))
+}
+
+/// One note at most, since the library would write several in a random order.
+pub(crate) fn write_header(
+    file: &mut dyn Write,
+    note: Option<(String, String)>,
+    entries: Vec<(String, TensorInfo)>,
+) -> io::Result<()> {
+    let header = Metadata::new(note.map(|note| [note].into()), entries);
+    let mut header = serde_json::to_vec(&header.map_err(io::Error::other)?)?;
     header.resize(header.len().next_multiple_of(8), b' ');
     file.write_all(&(header.len() as u64).to_le_bytes())?;
-    file.write_all(&header)?;
-    tensors.iter().try_for_each(|(_, tensor)| file.write_all(tensor.bytes()))
+    file.write_all(&header)
 }

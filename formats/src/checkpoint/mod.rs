@@ -136,11 +136,7 @@ impl Checkpoint {
             let reason = format!("has no layer {layer}: it has {layers} layers, counted from 0");
             return Err(Error::input(self.source.name(), reason));
         }
-        let step = keys.count(&["decoder_sparse_step"])?.unwrap_or(1);
-        if layer < keys.count(&["first_k_dense_replace"])?.unwrap_or(0)
-            || keys.counts("mlp_only_layers")?.is_some_and(|dense| dense.contains(&layer))
-            || !layer.wrapping_add(1).is_multiple_of(step)
-        {
+        if self.config.is_dense(layer)? {
             return Err(dense(self.source.name(), layer));
         }
         block::load(&self.config, Shards::open(&*self.source)?, layer)

@@ -1,6 +1,7 @@
 //! A model's `config.json`.
 
 mod keys;
+mod layers;
 mod routers;
 
 use std::path::Path;
