@@ -16,10 +16,19 @@
 
 mod copies;
 mod load;
+#[cfg(feature = "prometheus")]
+mod metrics;
 mod planner;
 mod search;
 mod sglang;
+mod statistics;
 
 pub use copies::{Location, WeightCopy, copies};
 pub use load::Load;
+#[cfg(feature = "prometheus")]
+pub use metrics::Metrics;
 pub use planner::{Dispatch, Plan, Planner};
+/// The version of the crate that [`Metrics`] registers with.
+#[cfg(feature = "prometheus")]
+pub use prometheus_client;
+pub use statistics::Statistics;

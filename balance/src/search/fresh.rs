@@ -26,7 +26,7 @@ pub(super) fn fresh_in(layer: &Layer, pools: &[Pool]) -> Row {
 
 fn polished(layer: &Layer, pools: &[Pool], counts: &[u32]) -> Row {
     let row = fill(layer, pools, counts, vec![VACANT; layer.topology.slots()]);
-    let descent = Descent::new(layer, row);
+    let descent = Descent::counted(layer, row);
     let steps = descent.steps_within(POLISH_PAIRS);
     descent.run(layer.lower_bound * CLOSE, steps)
 }

@@ -66,7 +66,7 @@ fn rebuild<'a>(options: &mut Options<'a>, layer: &'a Layer, old: &'a [u32], ceil
         |options: &Options| ceilings.last().is_some_and(|&it| options.lowest_peak() > it);
     let recounted = |pools: &[Pool]| {
         let counts = replica_counts(layer, pools, layer.pool_size());
-        Descent::new(layer, fill(layer, pools, &counts, vacate(layer, pools, &counts, old)))
+        Descent::counted(layer, fill(layer, pools, &counts, vacate(layer, pools, &counts, old)))
     };
     let present = groups::present_pools(layer, old);
     options.explore(recounted(&present), ceilings);
@@ -76,7 +76,7 @@ fn rebuild<'a>(options: &mut Options<'a>, layer: &'a Layer, old: &'a [u32], ceil
     }
     if is_short(options) {
         let fresh = keep_ranks(layer, old, &fresh_in(layer, &balanced));
-        options.explore(Descent::new(layer, fresh), ceilings);
+        options.explore(Descent::counted(layer, fresh), ceilings);
     }
 }
 

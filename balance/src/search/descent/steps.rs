@@ -1,36 +1,13 @@
-//! Lowering the busiest rank, one cheap step at a time.
-//!
-//! A step swaps two slots, or gives a spare replica's slot to another expert. It is worth the fall
-//! in the ranks' excess over a ceiling, for each move that it costs.
+//! Finding the best step for the busiest rank.
 
 use std::ops::Range;
 
-use super::{Layer, Row, largest};
+use super::{Descent, NOISE, REFETCH, Replicas};
 
-/// Gains below this are rounding.
-const NOISE: f64 = 1e-9;
-/// The cost of changing a slot that has already been fetched, where any other costs 1.
-const REFETCH: f64 = 0.1;
-
-#[derive(Clone, Copy)]
-enum Step {
-    Swap(usize, usize),
+pub(super) enum Step {
+    /// Each slot takes the expert of the next, and the last that of the first.
+    Cycle(Vec<usize>),
     Replace(usize, u32),
-}
-
-pub(crate) struct Descent<'a> {
-    layer: &'a Layer,
-    /// The row that moves are counted from, if they matter.
-    old: Option<&'a [u32]>,
-    /// Whether experts with replicas stay as they are, since their shares were given.
-    pins_replicas: bool,
-    row: Row,
-    counts: Vec<u32>,
-    slot_loads: Vec<f64>,
-    rank_loads: Vec<f64>,
-    costs: Vec<f64>,
-    /// Each change so far: a slot, and its new expert.
-    changes: Vec<(usize, u32)>,
 }
 
 /// The busiest rank, and the best step found for it.
@@ -56,71 +33,23 @@ impl Search {
     }
 }
 
-impl<'a> Descent<'a> {
-    pub fn new(layer: &'a Layer, row: Row) -> Self {
-        let slot_loads = layer.slot_loads(&row);
-        Self { pins_replicas: false, ..Self::pinned(layer, row, slot_loads) }
-    }
-
-    /// A descent that moves only experts with one replica, from the given load of each slot.
-    pub fn pinned(layer: &'a Layer, row: Row, slot_loads: Vec<f64>) -> Self {
-        Self {
-            layer,
-            old: None,
-            pins_replicas: true,
-            counts: layer.counts(&row),
-            rank_loads: layer.rank_loads(&slot_loads),
-            costs: vec![1.0; row.len()],
-            changes: Vec::new(),
-            slot_loads,
-            row,
-        }
-    }
-
-    /// Prefers steps that add few moves from `old`.
-    pub fn counting_from(mut self, old: &'a [u32]) -> Self {
-        self.old = Some(old);
-        (0..old.len()).for_each(|slot| self.price(slot));
-        self
-    }
-
-    pub fn peak(&self) -> f64 {
-        largest(&self.rank_loads)
-    }
-
-    pub fn row(&self) -> &[u32] {
-        &self.row
-    }
-
-    pub fn changes(&self) -> &[(usize, u32)] {
-        &self.changes
-    }
-
-    /// The steps that examine about `pairs` pairs of slots in all.
-    pub fn steps_within(&self, pairs: usize) -> usize {
-        let (width, ranks) = (self.layer.width(), self.layer.pool_size());
-        (pairs / (width * width * ranks + 4 * self.row.len())).max(2)
-    }
-
-    /// Takes at most `steps` steps toward `ceiling`, and returns the row.
-    pub fn run(mut self, ceiling: f64, steps: usize) -> Row {
-        let _ = (0..steps).all(|_| self.step(ceiling));
-        self.row
-    }
-
-    /// Takes the best step, if the busiest rank is above `ceiling` and one helps it.
-    pub fn step(&mut self, ceiling: f64) -> bool {
-        let peak = self.peak();
-        let hot = self.rank_loads.iter().position(|&load| load == peak);
-        let Some(hot) = hot.filter(|_| peak > ceiling + NOISE) else { return false };
-        let size = self.layer.pool_size();
+impl Descent<'_> {
+    pub(super) fn best_step(&self, hot: usize, ceiling: f64) -> Option<Step> {
+        let (size, peak) = (self.layer.pool_size(), self.rank_loads[hot]);
         let ranks = hot / size * size..(hot / size + 1) * size;
         let mut search = Search { hot, peak, ceiling, ranks, worth: NOISE / 4.0, step: None };
-        self.find_swap(&mut search);
-        if !self.pins_replicas {
+        if self.old.is_some() {
+            self.layer.slots_of(hot..hot + 1).for_each(|slot| self.find_cycle(&mut search, slot));
+        }
+        if search.step.is_none() {
+            self.find_swap(&mut search);
+        }
+        if self.replicas == Replicas::Free
+            || (self.replicas == Replicas::Counted && search.step.is_none())
+        {
             self.find_replacement(&mut search);
         }
-        search.step.map(|step| self.take(step)).is_some()
+        search.step
     }
 
     fn find_swap(&self, search: &mut Search) {
@@ -148,10 +77,50 @@ impl<'a> Descent<'a> {
                         && self.may_go(ours, rank)
                         && self.may_go(slot, hot)
                     {
-                        (search.worth, search.step) = (gain / cost, Some(Step::Swap(ours, slot)));
+                        search.worth = gain / cost;
+                        search.step = Some(Step::Cycle(vec![ours, slot]));
                     }
                 }
             }
+        }
+    }
+
+    /// A short cycle from slot `first` that leaves each of its ranks under the ceiling. Where
+    /// ranks have few slots, swaps would take many moves to do the same.
+    fn find_cycle(&self, search: &mut Search, first: usize) {
+        let (width, ceiling) = (self.layer.width(), search.ceiling);
+        let room_at = |slot: usize| ceiling - self.rank_loads[slot / width] + self.slot_loads[slot];
+        let (mut slots, mut hole) = (vec![first], first);
+        let (mut gain, mut cost) = (search.excess(search.peak), self.costs[first]);
+        // The room grows with each link, until the first slot's expert fits in it.
+        while room_at(hole) < self.slot_loads[first] {
+            let (room, mut next) = (room_at(hole), None);
+            let mut best = 0.0;
+            for rank in search.ranks.clone() {
+                for slot in self.layer.slots_of(rank..rank + 1) {
+                    let share = self.slot_loads[slot];
+                    if share > room {
+                        continue;
+                    }
+                    let opens = ceiling - self.rank_loads[rank] + share;
+                    let progress = (opens.min(self.slot_loads[first]) - room) / self.costs[slot];
+                    if progress > best
+                        && slots.iter().all(|&earlier| earlier / width != rank)
+                        && self.may_go(slot, hole / width)
+                        && self.may_go(first, rank)
+                    {
+                        (best, next) = (progress, Some(slot));
+                    }
+                }
+            }
+            let Some(next) = next else { return };
+            gain += search.excess(self.rank_loads[next / width]);
+            cost += self.costs[next];
+            hole = next;
+            slots.push(next);
+        }
+        if slots.len() > 1 && gain > search.worth * cost {
+            (search.worth, search.step) = (gain / cost, Some(Step::Cycle(slots)));
         }
     }
 
@@ -211,42 +180,7 @@ impl<'a> Descent<'a> {
 
     fn may_go(&self, slot: usize, rank: usize) -> bool {
         let expert = self.row[slot];
-        self.counts[expert as usize] == 1 || !(self.pins_replicas || self.holds(rank, expert))
-    }
-
-    fn take(&mut self, step: Step) {
-        match step {
-            Step::Swap(a, b) => {
-                let experts = (self.row[a], self.row[b]);
-                self.set(a, experts.1);
-                self.set(b, experts.0);
-                self.slot_loads.swap(a, b);
-                for rank in [a, b].map(|slot| self.layer.topology.rank_of(slot)) {
-                    let slots = self.layer.slots_of(rank..rank + 1);
-                    self.rank_loads[rank] = self.slot_loads[slots].iter().sum();
-                }
-            }
-            Step::Replace(slot, expert) => {
-                self.counts[self.row[slot] as usize] -= 1;
-                self.counts[expert as usize] += 1;
-                self.set(slot, expert);
-                self.slot_loads = self.layer.slot_loads(&self.row);
-                self.rank_loads = self.layer.rank_loads(&self.slot_loads);
-            }
-        }
-    }
-
-    fn set(&mut self, slot: usize, expert: u32) {
-        self.row[slot] = expert;
-        self.changes.push((slot, expert));
-        self.price(slot);
-    }
-
-    fn price(&mut self, slot: usize) {
-        if let Some(old) = self.old {
-            let rank = self.layer.topology.rank_of(slot);
-            let was_here = old[self.layer.slots_of(rank..rank + 1)].contains(&self.row[slot]);
-            self.costs[slot] = if was_here { 1.0 } else { REFETCH };
-        }
+        self.counts[expert as usize] == 1
+            || !(self.replicas == Replicas::Pinned || self.holds(rank, expert))
     }
 }
