@@ -1,0 +1,170 @@
+//! `moeity plan`.
+
+mod engine;
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use moeity::balance::{Load, Planner};
+use moeity::{Placement, Topology};
+use moeity_formats::{ModelConfig, OutputFile, read_load, read_placement_for};
+use serde::Serialize;
+
+use crate::failure::{Failure, Result, warn};
+use crate::output::Output;
+use engine::{Dispatch, Engine, Format};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Any files that `moeity load` reads
+    #[arg(required = true, value_name = "FILE")]
+    files: Vec<PathBuf>,
+    /// Ranks that share the experts
+    #[arg(long, value_name = "N")]
+    ranks: usize,
+    /// Slots of a layer on all ranks together: the experts, and the redundant ones
+    #[arg(long, value_name = "N")]
+    slots: usize,
+    /// Where to write the placement
+    #[arg(long, value_name = "FILE")]
+    output: PathBuf,
+    /// Nodes that share the ranks
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    nodes: usize,
+    /// Keep each of N groups of experts on one node
+    #[arg(long, value_name = "N")]
+    groups: Option<usize>,
+    /// Let any expert go on any node, even if the config has groups
+    #[arg(long, conflicts_with = "groups")]
+    no_groups: bool,
+    /// The model's config.json, for its groups and its dense layers
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Start from this placement and move little; `trivial` is SGLang's first one
+    #[arg(long, value_name = "MAP")]
+    from: Option<PathBuf>,
+    /// The most copies of experts between ranks, over all layers
+    #[arg(long, value_name = "N", requires = "from")]
+    max_moves: Option<usize>,
+    /// How the engine will choose among an expert's replicas
+    #[arg(long, value_enum, default_value_t)]
+    dispatch: Dispatch,
+    /// The engine that will read the file
+    #[arg(long, value_enum, default_value_t)]
+    format: Format,
+}
+
+#[derive(Serialize)]
+struct Report {
+    layers: usize,
+    loaded_layers: usize,
+    experts: usize,
+    slots: usize,
+    ranks: usize,
+    nodes: usize,
+    groups: Option<usize>,
+    imbalance: f64,
+    lower_bound: f64,
+    /// Of `--from`, or else of the trivial placement. `moves` counts from the same.
+    imbalance_before: f64,
+    moves: usize,
+    #[serde(skip)]
+    before: String,
+    #[serde(flatten)]
+    engine: Engine,
+}
+
+pub fn execute(args: &Args, output: Output) -> Result<()> {
+    let topology = Topology::new(args.ranks, args.slots)?.on_nodes(args.nodes)?;
+    if args.dispatch == Dispatch::SglangStatic && args.format != Format::Sglang {
+        return Err(Failure::usage("--dispatch sglang-static needs --format sglang"));
+    }
+    let file = OutputFile::new(&args.output)?;
+    let config = args.config.as_ref().map(ModelConfig::read).transpose()?;
+    let load = planned_load(args, config.as_ref())?;
+    let groups = groups(args, config.as_ref());
+    let planner = Planner::new(topology).dispatch(args.dispatch.into());
+    let planner = groups.into_iter().fold(planner, Planner::groups);
+    let planner = args.max_moves.into_iter().fold(planner, Planner::max_moves);
+
+    let trivial = Placement::trivial(topology, load.layers(), load.experts())?;
+    let from = args.from.as_deref().unwrap_or(Path::new("trivial"));
+    let before = match from == Path::new("trivial") {
+        true => trivial,
+        false => read_placement_for(from, topology, &load, config.as_ref())?,
+    };
+    let plan =
+        if args.from.is_some() { planner.replan(&load, &before) } else { planner.plan(&load) }?;
+    let imbalance_before = planner.imbalance(&load, &before)?;
+    let dense = config.as_ref().map_or(Ok(Vec::new()), ModelConfig::dense_layers)?;
+    file.write_placement(&plan.placement, args.format.into(), &dense)?;
+
+    let loaded_layers = load.rows().filter(|row| row.iter().any(|&count| count > 0.0)).count();
+    if loaded_layers == 0 {
+        warn("no layer has any load, so the placement is arbitrary");
+    } else if loaded_layers < load.layers() && config.is_none() && args.format == Format::Ascend {
+        warn(
+            "layers with no load were written too; if they are dense, vllm-ascend needs them left out: give --config",
+        );
+    }
+    if args.format == Format::Sglang && args.output.extension().is_none_or(|it| it != "json") {
+        warn("SGLang reads this file only if its name ends in .json");
+    }
+    output.print(&Report {
+        layers: load.layers(),
+        loaded_layers,
+        experts: load.experts(),
+        slots: args.slots,
+        ranks: args.ranks,
+        nodes: args.nodes,
+        groups,
+        imbalance: plan.imbalance,
+        lower_bound: plan.lower_bound,
+        imbalance_before,
+        moves: plan.moves,
+        before: from.display().to_string(),
+        engine: Engine::new(args, load.experts()),
+    })
+}
+
+/// SGLang's map has no rows for the layers that draft further tokens, which TensorRT-LLM counts.
+fn planned_load(args: &Args, config: Option<&ModelConfig>) -> Result<Load> {
+    let load = read_load(&args.files, config)?.load;
+    let Some(config) = config.filter(|_| args.format == Format::Sglang) else { return Ok(load) };
+    let values = load.rows().take(config.layers()?).flatten().copied().collect();
+    Ok(Load::new(config.layers()?, load.experts(), values)?)
+}
+
+/// A config's groups are kept only where the nodes can share them, as in the engines.
+fn groups(args: &Args, config: Option<&ModelConfig>) -> Option<usize> {
+    if args.groups.is_some() || args.no_groups || args.nodes == 1 {
+        return args.groups;
+    }
+    let groups = config?.spec.router?.groups.map(|it| it.count).filter(|&count| count > 1)?;
+    if !groups.is_multiple_of(args.nodes) {
+        let nodes = args.nodes;
+        warn(format!(
+            "{nodes} nodes cannot share the config's {groups} groups, so none is kept on a node"
+        ));
+        return None;
+    }
+    Some(groups)
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { layers, loaded_layers, experts, slots, ranks, nodes, moves, before, .. } = self;
+        write!(f, "{layers} layers ({loaded_layers} with load) of {experts} experts, ")?;
+        write!(f, "in {slots} slots on {ranks} ranks")?;
+        match self.groups.filter(|_| *nodes > 1) {
+            Some(groups) => writeln!(f, ", with {groups} groups on {nodes} nodes")?,
+            None => writeln!(f)?,
+        }
+        let Self { imbalance, lower_bound, imbalance_before, .. } = self;
+        writeln!(f, "imbalance    {imbalance:.4} ({before}: {imbalance_before:.4})")?;
+        writeln!(f, "lower bound  {lower_bound:.4}")?;
+        let share = 100.0 * *moves as f64 / (slots * loaded_layers).max(1) as f64;
+        writeln!(f, "moves        {moves} from {before} ({share:.1}% of the slots)")?;
+        write!(f, "\n{}", self.engine)
+    }
+}
