@@ -1,6 +1,6 @@
 //! One layer's plan from nothing.
 
-use super::{Descent, Layer, Pool, Row, VACANT, fill, replica_counts};
+use super::{Descent, Layer, Pool, Row, VACANT, fill, groups, replica_counts};
 
 /// Pairs of slots examined to polish a layer: about a dozen steps for DeepSeek-V3.
 const POLISH_PAIRS: usize = 24_000;
@@ -10,7 +10,8 @@ const CLOSE: f64 = 1.0002;
 const SMALL: usize = 48;
 
 pub(crate) fn fresh(layer: &Layer) -> Row {
-    fresh_in(layer, &layer.pools)
+    let rows = groups::fresh_pools(layer).into_iter().map(|pools| fresh_in(layer, &pools));
+    rows.min_by(|a, b| layer.peak(a).total_cmp(&layer.peak(b))).expect("there are always pools")
 }
 
 pub(super) fn fresh_in(layer: &Layer, pools: &[Pool]) -> Row {

@@ -12,17 +12,18 @@ use super::{Layer, Pool, groups, largest};
 pub(crate) fn replica_counts(layer: &Layer, pools: &[Pool], most: usize) -> Vec<u32> {
     let mut counts = vec![1_u32; layer.weights.len()];
     for pool in pools.iter().filter(|_| most > 1) {
-        let experts = pool.experts.iter().map(|&expert| expert as usize);
-        let mut hottest: BinaryHeap<_> =
-            experts.map(|expert| Key::new(layer.weights[expert], expert)).collect();
+        // Counted from the end, so that a tie goes to the first expert as it does in the engines.
+        let expert_at = |from_end: usize| pool.experts[pool.experts.len() - 1 - from_end] as usize;
+        let key = |at| Key::new(layer.weights[expert_at(at)], at);
+        let mut hottest: BinaryHeap<_> = (0..pool.experts.len()).map(key).collect();
         for _ in pool.experts.len()..pool.ranks.len() * layer.width() {
             let Some(mut top) = hottest.peek_mut() else { break };
-            let expert = top.index();
+            let (at, expert) = (top.index(), expert_at(top.index()));
             counts[expert] += 1;
             if counts[expert] as usize == most {
                 PeekMut::pop(top);
             } else {
-                *top = Key::new(layer.weights[expert] / f64::from(counts[expert]), expert);
+                *top = Key::new(layer.weights[expert] / f64::from(counts[expert]), at);
             }
         }
     }
@@ -31,13 +32,7 @@ pub(crate) fn replica_counts(layer: &Layer, pools: &[Pool], most: usize) -> Vec<
 
 /// The peak of the greedy method's plan, which may have an expert twice on a rank.
 pub(crate) fn greedy_peak(layer: &Layer) -> f64 {
-    let pools = match layer.groups {
-        Some(groups) => {
-            let homes = groups::largest_first(&layer.group_loads(groups), layer.topology.nodes());
-            layer.pools_for(&homes)
-        }
-        None => layer.pools.clone(),
-    };
+    let pools = groups::greedy_pools(layer);
     let counts = replica_counts(layer, &pools, usize::MAX);
     let shares = layer.shares(&counts);
     let peak = |pool: &Pool| {
@@ -49,14 +44,15 @@ pub(crate) fn greedy_peak(layer: &Layer) -> f64 {
 }
 
 /// Puts each item, largest first, in the lightest bin that has less than its share of items.
-/// Returns each item's bin and each bin's load.
+/// Of equal items the first goes first. Returns each item's bin and each bin's load.
 pub(super) fn pack_evenly(items: &[f64], bins: usize) -> (Vec<usize>, Vec<f64>) {
-    let mut order: Vec<_> = items.iter().enumerate().map(|(at, &it)| Key::new(it, at)).collect();
+    let mut order: Vec<_> =
+        items.iter().rev().enumerate().map(|(at, &it)| Key::new(it, at)).collect();
     order.sort_unstable();
     let mut lightest: BinaryHeap<_> = (0..bins).map(|bin| Reverse(Key::new(0.0, bin))).collect();
     let (mut homes, mut loads) = (vec![0; items.len()], vec![0.0; bins]);
     let mut room = vec![items.len() / bins; bins];
-    for item in order.into_iter().rev().map(Key::index) {
+    for item in order.into_iter().rev().map(|key| items.len() - 1 - key.index()) {
         let Some(mut top) = lightest.peek_mut() else { break };
         let bin = top.0.index();
         homes[item] = bin;

@@ -7,8 +7,17 @@ use super::{Layer, Pool, largest};
 /// Twelve groups go on four nodes in 15,400 ways, few of which the search visits.
 const MOST_GROUPS_SEARCHED: usize = 12;
 
-pub(super) fn largest_first(loads: &[f64], nodes: usize) -> Vec<usize> {
-    pack_evenly(loads, nodes).0
+/// The pools of the greedy method.
+pub(super) fn greedy_pools(layer: &Layer) -> Vec<Pool> {
+    let Some(groups) = layer.groups else { return layer.pools.clone() };
+    layer.pools_for(&pack_evenly(&layer.group_loads(groups), layer.topology.nodes()).0)
+}
+
+/// The pools to plan in. Those that balance the nodes best can be worse for the ranks.
+pub(super) fn fresh_pools(layer: &Layer) -> Vec<Vec<Pool>> {
+    let mut choices = vec![layer.pools.clone(), greedy_pools(layer)];
+    choices.dedup();
+    choices
 }
 
 /// Each group's home, and a lower bound on the busiest node's load.
@@ -68,17 +77,16 @@ pub(super) fn present_pools(layer: &Layer, row: &[u32]) -> Vec<Pool> {
     layer.pools_for(&homes)
 }
 
-/// The pools of a fresh plan, each on the node that has most of it in `row`.
-pub(super) fn balanced_pools(layer: &Layer, row: &[u32]) -> Vec<Pool> {
-    let mut pools = layer.pools.clone();
+/// `pools`, each moved to the node that has most of it in `row`.
+pub(super) fn nearest_pools(layer: &Layer, pools: &[Pool], row: &[u32]) -> Vec<Pool> {
+    let (mut moved, owners) = (pools.to_vec(), owners(layer, pools));
     if layer.groups.is_some() {
-        let owners = owners(layer, &pools);
         let homes = nearest_nodes(layer, row, pools.len(), |expert| owners[expert], 1);
-        for (pool, home) in layer.pools.iter().zip(homes) {
-            pools[home].experts.clone_from(&pool.experts);
+        for (pool, home) in pools.iter().zip(homes) {
+            moved[home].experts.clone_from(&pool.experts);
         }
     }
-    pools
+    moved
 }
 
 /// Whether `row` has every group on one node, and as many on each.

@@ -17,15 +17,32 @@ pub(crate) fn replan(layers: &[Layer], old: &[Row], max_moves: Option<usize>) ->
     if max_moves.is_none() && imbalance(layers, old) <= target && keeps_groups(layers, old) {
         return old.to_vec();
     }
-    let options = layers.iter().zip(old).zip(greedy).map(|((layer, old), greedy)| {
-        let bound = layer.lower_bound;
-        let (near, level) = (greedy * TOLERANCE, greedy.max(bound));
-        match max_moves {
-            None => mended(layer, old, &[near, (near + level) / 2.0]),
-            Some(_) => improved(layer, old, &[near, level, (level + bound) / 2.0, bound]),
-        }
-    });
-    choose(options.collect(), max_moves.map_or(Goal::Imbalance(target), Goal::Moves))
+    let explore = |is_thorough: bool| -> Vec<_> {
+        let options = layers.iter().zip(old).zip(&greedy).map(|((layer, old), greedy)| {
+            let (near, bound) = (greedy * TOLERANCE, layer.lower_bound);
+            let ceilings = [near, (near + greedy) / 2.0, (greedy + bound) / 2.0, bound];
+            let ceilings = if is_thorough { &ceilings } else { &ceilings[..2] };
+            if max_moves.is_some() {
+                improved(layer, old, ceilings)
+            } else {
+                mended(layer, old, ceilings)
+            }
+        });
+        options.collect()
+    };
+    if let Some(budget) = max_moves {
+        return choose(explore(true), Goal::Moves(budget));
+    }
+    let lowest = |options: &[Options]| mean(layers, options.iter().map(Options::lowest_peak));
+    let options = explore(false);
+    if lowest(&options) <= target {
+        return choose(options, Goal::Imbalance(target));
+    }
+    // The greedy method owes its figure to duplicates. Other layers may make up for that; if they
+    // cannot, the last fraction of a percent is not worth every move.
+    let options = explore(true);
+    let best = lowest(&options);
+    choose(options, Goal::Imbalance(if best <= target { target } else { best * TOLERANCE }))
 }
 
 pub(crate) fn keeps_groups(layers: &[Layer], rows: &[Row]) -> bool {
@@ -70,13 +87,15 @@ fn rebuild<'a>(options: &mut Options<'a>, layer: &'a Layer, old: &'a [u32], ceil
     };
     let present = groups::present_pools(layer, old);
     options.explore(recounted(&present), ceilings);
-    let balanced = groups::balanced_pools(layer, old);
-    if is_short(options) && balanced != present {
-        options.explore(recounted(&balanced), ceilings);
-    }
-    if is_short(options) {
-        let fresh = keep_ranks(layer, old, &fresh_in(layer, &balanced));
-        options.explore(Descent::counted(layer, fresh), ceilings);
+    for pools in groups::fresh_pools(layer) {
+        let pools = groups::nearest_pools(layer, &pools, old);
+        if is_short(options) && pools != present {
+            options.explore(recounted(&pools), ceilings);
+        }
+        if is_short(options) {
+            let fresh = keep_ranks(layer, old, &fresh_in(layer, &pools));
+            options.explore(Descent::counted(layer, fresh), ceilings);
+        }
     }
 }
 

@@ -74,7 +74,8 @@ pub(crate) fn replan(layers: &[Layer], old: &[Row], max_moves: Option<usize>) ->
         return best.expect("there is a fresh plan").2;
     };
     let tried = [0, budget / 4, budget / 2, budget].into_iter().map(|first| {
-        let start = search::replan(layers, old, Some(first));
+        let start =
+            if first == 0 { old.to_vec() } else { search::replan(layers, old, Some(first)) };
         scored(around_replicas(layers, old, &start, Goal::Moves(budget)))
     });
     let tried = tried.chain([scored(plan(layers))]).filter(|plan| plan.1 <= budget);

@@ -2,8 +2,8 @@
 
 use crate::search::{Layer, Row, VACANT, fill, fresh, replica_counts};
 
-/// The largest replica that each start allows, in mean rank loads.
-const LARGEST_SHARES: [f64; 3] = [0.9, 0.7, 0.45];
+/// The largest replica that each start allows, as a part of the lower bound.
+const LARGEST_SHARES: [f64; 4] = [0.98, 0.88, 0.7, 0.45];
 
 pub(super) fn starts(layer: &Layer) -> Vec<Row> {
     let mut rows = vec![fresh(layer)];
