@@ -61,7 +61,9 @@ def compare_static(moeity: Path, path: Path) -> list[str]:
     flags = [f"--{key}={value}" for key, value in dataclasses.asdict(topology).items() if value]
     with tempfile.TemporaryDirectory() as folder:
         file = f"{folder}/plan.json"
-        plan = run(moeity, "plan", path, *flags, "--dispatch=sglang-static", "--json", "--output", file)
+        plan = run(
+            moeity, "plan", path, *flags, "--dispatch=sglang-static", "--json", "--output", file
+        )
         ours, reseeded = delivered(file, load, topology), delivered(file, load, topology, seed=7)
     theirs = delivered(str(path), load, topology)
     print(f"| {path.stem} | {plan['imbalance']:.4f} | {ours:.4f} | {reseeded:.4f} | {theirs:.4f} |")
@@ -90,7 +92,18 @@ def main() -> None:
             parser.error(f"{program} has not been built")
     # SGLang's balancer is fastest on one thread.
     torch.set_num_threads(1)
-    heading("Case", "Fresh", "Greedy", "ms", "SGLang ms", "Drifted", "Replanned", "Greedy", "Moved", "ms")
+    heading(
+        "Case",
+        "Fresh",
+        "Greedy",
+        "ms",
+        "SGLang ms",
+        "Drifted",
+        "Replanned",
+        "Greedy",
+        "Moved",
+        "ms",
+    )
     missed = [miss for path in paths for miss in compare_plans(args.example, path)]
     heading("Case", "Reported", "Delivered", "With another seed", "SGLang's own plan")
     missed += [miss for path in paths for miss in compare_static(args.moeity, path)]

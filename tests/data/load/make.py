@@ -18,7 +18,10 @@ HERE = Path(__file__).parent
 LOAD = torch.tensor([[0, 0, 0, 0], [9, 1, 4, 2], [3, 3, 8, 2]], dtype=torch.int32)
 MAP = torch.tensor([[0, 1, 2, 3, 0, 1], [0, 1, 2, 3, 0, 2], [2, 0, 3, 1, 2, 0]])
 # Four passes' slots, which MAP turns into LOAD.
-SLOTS = {1: [0, 0, 0, 0, 0, 4, 4, 4, 4, 1, 2, 5, 5, 5, 3, 3], 2: [1, 5, 5, 3, 3, 3, 2, 2, *[0, 4] * 4]}
+SLOTS = {
+    1: [0, 0, 0, 0, 0, 4, 4, 4, 4, 1, 2, 5, 5, 5, 3, 3],
+    2: [1, 5, 5, 3, 3, 3, 2, 2, *[0, 4] * 4],
+}
 
 
 class Command:
@@ -54,7 +57,9 @@ def write_sglang():
     # As from a GPU, whose tag is all that differs.
     with zipfile.ZipFile(HERE / "stat.pt") as old, zipfile.ZipFile(HERE / "cuda.pt", "w") as new:
         for name in old.namelist():
-            new.writestr(zipfile.ZipInfo(name), old.read(name).replace(b"X\3\0\0\0cpu", b"X\6\0\0\0cuda:3"))
+            new.writestr(
+                zipfile.ZipInfo(name), old.read(name).replace(b"X\3\0\0\0cpu", b"X\6\0\0\0cuda:3")
+            )
     (HERE / "per_pass").mkdir(exist_ok=True)
     for rank in range(2):
         dump(f"per_pass/recorder_{rank}.pt", [record(2 * rank + it, rank) for it in range(2)])
@@ -79,7 +84,9 @@ def write_trtllm():
     (HERE / "trtllm/meta_info.json").write_text('{"num_experts": 4, "num_experts_per_token": 2}')
     for rank, load in enumerate([LOAD // 2, LOAD - LOAD // 2]):
         parts = {100: load // 3, 101: load - load // 3}
-        tensors = {f"{it}_{layer}": part[layer].long() for it, part in parts.items() for layer in [1, 2]}
+        tensors = {
+            f"{it}_{layer}": part[layer].long() for it, part in parts.items() for layer in [1, 2]
+        }
         save_file(tensors, HERE / f"trtllm/rank{rank}.safetensors")
     rows = {layer: MAP[layer].tolist() for layer in [1, 2]}
     config = {"num_slots": 6, "layer_updates_per_iter": 0, "initial_global_assignments": rows}
@@ -91,15 +98,27 @@ def write_static_choice():
     loader = importlib.import_module("sglang_loader")
     rng, answers = random.Random(0), []
     # Few experts have over 21 replicas each, which Python samples another way.
-    shapes = [(8, 1, 24, 16), (8, 2, 24, 16), (12, 4, 24, 9), (24, 1, 48, 2), (32, 1, 64, 3), (40, 8, 40, 12)]
+    shapes = [
+        (8, 1, 24, 16),
+        (8, 2, 24, 16),
+        (12, 4, 24, 9),
+        (24, 1, 48, 2),
+        (32, 1, 64, 3),
+        (40, 8, 40, 12),
+    ]
     for ranks, nodes, slots, experts in shapes:
         load = [[rng.randrange(1000) * (layer > 0) for _ in range(experts)] for layer in range(5)]
-        rows = [rng.sample([*range(experts), *rng.choices(range(experts), k=slots - experts)], slots) for _ in load]
+        rows = [
+            rng.sample([*range(experts), *rng.choices(range(experts), k=slots - experts)], slots)
+            for _ in load
+        ]
         with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
             print(json.dumps({"physical_to_logical_map": rows}), file=file, flush=True)
             topology = loader.Topology(ranks, slots, nodes, None)
             delivered = loader.delivered(file.name, torch.tensor(load), topology)
-        answers.append({"ranks": ranks, "nodes": nodes, "load": load, "map": rows, "delivered": delivered})
+        answers.append(
+            {"ranks": ranks, "nodes": nodes, "load": load, "map": rows, "delivered": delivered}
+        )
     (HERE / "static_choice.json").write_text("[\n" + ",\n".join(map(json.dumps, answers)) + "\n]\n")
 
 
