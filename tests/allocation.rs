@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use common::*;
 use moeity::backend::Cpu;
-use moeity::{DType, ExchangeSpec, Layer};
+use moeity::{DType, ExchangeSpec, Layer, Placement, Recorder, RecorderSpec, Replicas, Topology};
 
 struct Counting;
 
@@ -34,8 +34,11 @@ static ALLOCATOR: Counting = Counting;
 #[test]
 fn a_thousand_threaded_steps_allocate_nothing() {
     let streams = [(); 3].map(|()| Cpu::new().threads(2).backend().unwrap().stream().unwrap());
-    // Two ranks, with several rounds, and a layer on one device beside them.
-    let exchange = ExchangeSpec::new(&spec(), 2, TOKENS, HIDDEN, DType::F32).capacity(2 * TOKENS);
+    // Two ranks, with several rounds and replicas, and a layer on one device beside them.
+    let exchange = ExchangeSpec::new(&spec(), 2, TOKENS, HIDDEN, DType::F32)
+        .capacity(2 * TOKENS)
+        .expert_slots(10);
+    let placement = &Placement::trivial(Topology::new(2, 10).unwrap(), 1, EXPERTS).unwrap();
     let mut layers = parallel(&streams[..2], &exchange);
     layers.push(
         Layer::local(&streams[2], &spec(), moeity::Layout::aligned(4), exchange.largest_batch())
@@ -48,7 +51,21 @@ fn a_thousand_threaded_steps_allocate_nothing() {
             let (model, together) = (&model, &together);
             scope.spawn(move || {
                 let experts = if rank < 2 { exchange.experts_of(rank) } else { 0..EXPERTS };
-                let mut block = model.block(stream, experts, layer.max_rows().unwrap());
+                let mut block = model.block(
+                    stream,
+                    experts.map(|slot| slot % EXPERTS),
+                    layer.max_rows().unwrap(),
+                );
+                let sizes = layer
+                    .exchange()
+                    .map_or(RecorderSpec::new(&spec(), 1), |it| RecorderSpec::for_exchange(it, 1));
+                block
+                    .recorder
+                    .insert(Recorder::new(stream, &sizes.passes(9).tokens(500)).unwrap())
+                    .start()
+                    .unwrap();
+                block.replicas =
+                    (rank < 2).then(|| Replicas::new(stream, placement, rank).unwrap());
                 let mut output = vec![0.0; TOKENS * HIDDEN];
                 together.wait();
                 let before = ALLOCATIONS.load(Ordering::Relaxed);

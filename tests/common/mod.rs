@@ -1,8 +1,10 @@
 //! A small seeded model, in host memory.
 
+#![allow(dead_code, reason = "each test binary uses a part")]
+
 use moeity::{
-    Endpoint, ExchangeSpec, Forward, GatedMlp, Layer, MlpWeights, Projection, Result, Router, Spec,
-    Stream, View, ViewMut,
+    Endpoint, ExchangeSpec, Forward, GatedMlp, Layer, MlpWeights, Projection, Recorder, Replicas,
+    Result, Router, Spec, Stream, View, ViewMut,
 };
 
 pub const EXPERTS: usize = 8;
@@ -22,6 +24,8 @@ pub struct Block<'w> {
     pub gate: Projection<'w>,
     pub experts: GatedMlp<'w>,
     pub shared: GatedMlp<'w>,
+    pub recorder: Option<Recorder>,
+    pub replicas: Option<Replicas>,
 }
 
 impl Model {
@@ -33,7 +37,7 @@ impl Model {
     pub fn block(
         &self,
         stream: &Stream,
-        experts: std::ops::Range<usize>,
+        experts: impl Iterator<Item = usize>,
         max_rows: usize,
     ) -> Block<'_> {
         let matrix = |index: usize, rows, cols| {
@@ -52,6 +56,8 @@ impl Model {
                 .unwrap(),
             experts: GatedMlp::new(stream, &Vec::from_iter(experts.map(expert)), max_rows).unwrap(),
             shared: GatedMlp::new(stream, &[expert(EXPERTS)], TOKENS).unwrap(),
+            recorder: None,
+            replicas: None,
         }
     }
 }
@@ -65,6 +71,9 @@ impl Block<'_> {
             &self.gate,
             ViewMut::new(output, tokens, HIDDEN)?,
         );
+        let forward =
+            self.recorder.iter().fold(forward, |it, recorder| it.record(recorder.layer(0)));
+        let forward = self.replicas.iter().fold(forward, |it, all| it.replicas(all, 0));
         layer.forward(stream, forward.shared(&mut self.shared), &mut self.experts)
     }
 }

@@ -123,6 +123,38 @@ impl Rank<'_> {
         })
     }
 
+    /// Adds up all ranks' values.
+    pub fn sum(&mut self, stream: &Stream, ours: &[u64]) -> Result<Vec<u64>> {
+        let bytes: Vec<_> = ours.iter().flat_map(|value| value.to_le_bytes()).collect();
+        let all = match &mut self.meeting {
+            Meeting::Link(link) => link.all_gather(bytes)?.concat(),
+            Meeting::Group(group) => group.all_gather(stream, &bytes, self.args.deadline)?,
+        };
+        let mut sums = vec![0; ours.len()];
+        for (index, &value) in all.as_chunks().0.iter().enumerate() {
+            sums[index % ours.len()] += u64::from_le_bytes(value);
+        }
+        Ok(sums)
+    }
+
+    /// Gives all ranks the `len` bytes of `source`. The others bring none.
+    pub fn broadcast(
+        &mut self,
+        stream: &Stream,
+        source: usize,
+        ours: &[u8],
+        len: usize,
+    ) -> Result<Vec<u8>> {
+        let mut ours = ours.to_vec();
+        Ok(match &mut self.meeting {
+            Meeting::Link(link) => link.all_gather(ours)?[source].clone(),
+            Meeting::Group(group) => {
+                ours.resize(len, 0);
+                group.all_gather(stream, &ours, self.args.deadline)?[source * len..][..len].to_vec()
+            }
+        })
+    }
+
     /// Waits until every rank is set up. A failure so far then stops all, with no deadline to pass.
     pub fn start_together(&mut self) -> Result<()> {
         match &mut self.meeting {
@@ -151,6 +183,11 @@ impl RankArgs {
     /// Whether another process of ours has started this one.
     pub fn is_child(&self) -> bool {
         self.as_rank.is_some()
+    }
+
+    /// Whether the flags ask for exactly one rank.
+    pub fn is_one_rank(&self) -> bool {
+        self.ranks == Some(1)
     }
 
     /// Runs `work` on every rank. One process gets all their results; the others get `None`.

@@ -1,8 +1,10 @@
 //! `moeity run`.
 
 mod agreement;
+mod balance;
 mod rank;
 mod report;
+mod slots;
 mod workload;
 
 use std::path::PathBuf;
@@ -10,7 +12,8 @@ use std::path::PathBuf;
 use moeity_formats::{OutputFile, Tensor};
 
 use self::agreement::Agreement;
-use self::rank::{Figures, Outcome};
+use self::balance::BalanceArgs;
+use self::rank::{Figures, Outcome, Schedule};
 use self::report::Report;
 use self::workload::Workload;
 use crate::failure::{Failure, Result, warn};
@@ -31,14 +34,28 @@ pub struct Args {
     /// The safetensors file to write, with `output`, `ids` and `weights`
     #[arg(long, value_name = "FILE")]
     output: Option<PathBuf>,
-    /// Repeat the layer
-    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u64).range(1..))]
-    steps: u64,
+    /// Repeat the layer [default: once; the built-in layer shows a rebalance]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
+    steps: Option<u64>,
     /// Sum a token's outputs on each rank: fewer bytes, but the rounding depends on the ranks
     #[arg(long)]
     pre_reduced: bool,
     #[command(flatten)]
+    balance: BalanceArgs,
+    #[command(flatten)]
     ranks: RankArgs,
+}
+
+impl Args {
+    fn schedule(&self) -> Schedule {
+        let (mut balance, mut steps) = (self.balance.clone(), self.steps.unwrap_or(1));
+        let names_a_file =
+            [&self.model, &balance.placement, &balance.record].iter().any(|it| it.is_some());
+        if !names_a_file && self.steps.is_none() && !self.ranks.is_one_rank() {
+            steps = balance.rebalance_every.get_or_insert(2).saturating_mul(2);
+        }
+        Schedule { steps, pre_reduced: self.pre_reduced, balance }
+    }
 }
 
 /// What a layer gives for some tokens.
@@ -49,15 +66,16 @@ struct Answer {
 }
 
 pub fn execute(args: &Args, output: Output) -> Result<()> {
-    let file =
-        args.output.as_ref().filter(|_| !args.ranks.is_child()).map(OutputFile::new).transpose()?;
+    let create = |path: &Option<PathBuf>| {
+        path.as_ref().filter(|_| !args.ranks.is_child()).map(OutputFile::new).transpose()
+    };
+    let (file, record, schedule) =
+        (create(&args.output)?, create(&args.balance.record)?, args.schedule());
     let (workload, default_ranks) = match (&args.model, args.layer, &args.input) {
         (Some(model), Some(layer), Some(input)) => (Workload::load(model, layer, input)?, 1),
         _ => (Workload::built_in()?, 2),
     };
-    let work = |rank: crate::ranks::Rank<'_>| {
-        rank::run(rank, &workload, args.steps, args.pre_reduced)?.encode()
-    };
+    let work = |rank: crate::ranks::Rank<'_>| rank::run(rank, &workload, &schedule)?.encode();
     let Some(results) = args.ranks.launch(default_ranks, &work)? else { return Ok(()) };
     let (answer, figures): (Answer, Vec<Figures>) = Outcome::join(&results, &workload)?;
 
@@ -67,8 +85,15 @@ pub fn execute(args: &Args, output: Output) -> Result<()> {
     if !agreement.is_close() {
         warn(format!("the result is far from the reference's: {agreement}"));
     }
-    let report = Report::new(&workload, &answer, figures, args.steps, agreement)
+    let recording = balance::merged(figures.iter().map(|rank| &rank.recorded))?;
+    let report = Report::new(&workload, &recording, figures, schedule.steps, agreement)
         .ok_or_else(|| Failure::other("no rank ran"))?;
+    if !args.pre_reduced && !report.kept_its_bits() {
+        return Err(Failure::other("the output changed from one step to another"));
+    }
+    if let Some(record) = record {
+        record.write_recording(&balance::numbered(recording, &workload)?)?;
+    }
     if let Some(file) = file {
         file.write_tensors(&[
             ("output", &answer.output),

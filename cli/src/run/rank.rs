@@ -4,14 +4,17 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use moeity::{
-    Backend, Buffer, DType, ExchangeSpec, Forward, GatedMlp, Layer, Layout, MlpWeights, Projection,
+    Backend, Buffer, DType, ExchangeSpec, Forward, Layer, Layout, Projection, RecorderSpec,
     RouteInput, Stage, Status, Stream,
 };
 use moeity_core::ops::{RawStream, Split};
-use moeity_formats::{Mlp, Tensor};
+use moeity_formats::Tensor;
 use serde::{Deserialize, Serialize};
+use twox_hash::XxHash3_128;
 
 use super::Answer;
+use super::balance::{BalanceArgs, Balancer, Rebalance, Recorded};
+use super::slots;
 use super::workload::{Gate, Workload};
 use crate::backend::Device;
 use crate::failure::{Failure, Result};
@@ -27,17 +30,28 @@ pub const STAGES: [(Stage, &str); 6] = [
     (Stage::Combine, "combine"),
 ];
 
+/// How the layer is run.
+pub struct Schedule {
+    pub steps: u64,
+    pub pre_reduced: bool,
+    pub balance: BalanceArgs,
+}
+
 /// What a rank measured. Times are of one step, in microseconds.
 #[derive(Serialize, Deserialize)]
 pub struct Figures {
     pub device: Device,
     pub tokens: usize,
-    pub experts: Range<usize>,
+    pub experts: usize,
     pub stage_us: [Option<f64>; STAGES.len()],
     pub waited_us: Vec<f64>,
     pub rounds: usize,
     pub capacity: Option<usize>,
     pub high_water: Option<usize>,
+    pub recorded: Recorded,
+    pub rebalances: Vec<Rebalance>,
+    /// Of the output before each rebalance, and of the last. All ranks' add up to the whole's.
+    pub hashes: Vec<u64>,
 }
 
 pub struct Outcome {
@@ -82,10 +96,11 @@ impl Outcome {
 
 /// The whole layer on one device, once.
 pub fn alone(backend: &Backend, workload: &Workload) -> Result<Answer> {
-    Ok(on_one_device(&backend.stream()?, workload, 1)?.answer)
+    let once = Schedule { steps: 1, pre_reduced: false, balance: BalanceArgs::default() };
+    Ok(on_one_device(&backend.stream()?, workload, &once)?.answer)
 }
 
-fn on_one_device(stream: &Stream, workload: &Workload, steps: u64) -> Result<Outcome> {
+fn on_one_device(stream: &Stream, workload: &Workload, schedule: &Schedule) -> Result<Outcome> {
     let (hidden, spec) = (&workload.hidden, &workload.spec);
     let layer = Layer::local(
         stream,
@@ -93,25 +108,22 @@ fn on_one_device(stream: &Stream, workload: &Workload, steps: u64) -> Result<Out
         Layout::sorted(),
         (hidden.dtype(), hidden.rows(), hidden.cols()),
     )?;
+    let balancer = Balancer::new(stream, RecorderSpec::new(spec, 1), schedule.steps, None)?;
     let share = Share {
         stream,
         workload,
+        schedule,
         tokens: 0..hidden.rows(),
-        experts: 0..spec.experts,
-        patience: None,
+        experts: (0..spec.experts).collect(),
     };
-    share.run(layer, steps, &mut || Ok(()))
+    share.run(layer, balancer, None)
 }
 
-pub fn run(
-    mut rank: Rank<'_>,
-    workload: &Workload,
-    steps: u64,
-    pre_reduced: bool,
-) -> Result<Outcome> {
+pub fn run(mut rank: Rank<'_>, workload: &Workload, schedule: &Schedule) -> Result<Outcome> {
     let stream = &rank.backend.stream()?;
-    if rank.is_alone() && !pre_reduced {
-        return on_one_device(stream, workload, steps);
+    let placement = schedule.balance.placement(workload, rank.count)?;
+    if rank.is_alone() && !schedule.pre_reduced && placement.is_none() {
+        return on_one_device(stream, workload, schedule);
     }
     let (hidden, tokens) = (&workload.hidden, Split::new(workload.tokens(), rank.count));
     let spec = ExchangeSpec::new(
@@ -121,41 +133,42 @@ pub fn run(
         hidden.cols(),
         hidden.dtype(),
     );
-    let exchange = rank.connect(stream, if pre_reduced { spec.pre_reduced() } else { spec })?;
-    let share = Share {
-        stream,
-        workload,
-        tokens: tokens.of(rank.index),
-        experts: spec.experts_of(rank.index),
-        patience: rank.patience(),
-    };
-    share.run(Layer::parallel(stream, exchange)?, steps, &mut || rank.start_together())
+    let row = placement.as_ref().and_then(|placement| placement.layer(0));
+    let spec = row.map(<[_]>::len).into_iter().fold(spec, ExchangeSpec::expert_slots);
+    let exchange =
+        rank.connect(stream, if schedule.pre_reduced { spec.pre_reduced() } else { spec })?;
+    let experts = spec
+        .experts_of(rank.index)
+        .map(|slot| row.map_or(slot, |row| row[slot] as usize))
+        .collect();
+    let placed = placement.map(|placement| (placement, rank.index));
+    let balancer =
+        Balancer::new(stream, RecorderSpec::for_exchange(&exchange, 1), schedule.steps, placed)?;
+    let share = Share { stream, workload, schedule, tokens: tokens.of(rank.index), experts };
+    share.run(Layer::parallel(stream, exchange)?, balancer, Some(&mut rank))
 }
 
 struct Share<'a> {
     stream: &'a Stream,
     workload: &'a Workload,
+    schedule: &'a Schedule,
     tokens: Range<usize>,
-    experts: Range<usize>,
-    patience: Option<Duration>,
-}
-
-fn weights([gate, up, down]: &[Resident; 3]) -> moeity::Result<MlpWeights<'_>> {
-    Ok(MlpWeights::new(gate.view()?, up.view()?, down.view()?))
+    /// The expert that each slot starts with.
+    experts: Vec<usize>,
 }
 
 impl Share<'_> {
     fn run(
         self,
         mut layer: Layer,
-        steps: u64,
-        start: &mut dyn FnMut() -> Result<()>,
+        mut balancer: Balancer,
+        mut rank: Option<&mut Rank<'_>>,
     ) -> Result<Outcome> {
+        let (steps, patience) =
+            (self.schedule.steps, rank.as_ref().and_then(|rank| rank.patience()));
         let (Self { stream, workload, .. }, backend) = (&self, self.stream.backend());
         let resident = |tensor: &Tensor| Resident::new(stream, tensor);
-        let mlp = |mlp: &Mlp| {
-            Ok::<_, moeity::Error>([resident(&mlp.gate)?, resident(&mlp.up)?, resident(&mlp.down)?])
-        };
+        let mlp = |mlp| slots::resident(stream, mlp);
         let input = resident(&workload.hidden.slice_rows(self.tokens.clone()))?;
         let source = match &workload.gate {
             Gate::Weights(weights) => resident(weights)?,
@@ -164,10 +177,8 @@ impl Share<'_> {
         let bias = Resident::optional(stream, workload.bias.as_ref())?;
         let shared_gate = Resident::optional(stream, workload.shared_gate.as_ref())?;
         let shared = workload.shared.as_ref().map(mlp).transpose()?;
-        let routed = workload.experts[self.experts.clone()]
-            .iter()
-            .map(mlp)
-            .collect::<Result<Vec<_>, _>>()?;
+        let routed = self.experts.iter().map(|&expert| mlp(&workload.experts[expert]));
+        let mut slots = routed.collect::<Result<Vec<_>, _>>()?;
 
         let (input, source) = (input.view()?, source.view()?);
         let gate = matches!(workload.gate, Gate::Weights(_))
@@ -177,28 +188,33 @@ impl Share<'_> {
             shared_gate.as_ref().map(|gate| Projection::new(backend, gate.view()?)).transpose()?;
         let mut shared = shared
             .as_ref()
-            .map(|mlp| GatedMlp::new(stream, &[weights(mlp)?], input.rows()))
+            .map(|mlp| slots::mlp(stream, std::slice::from_ref(mlp), input.rows()))
             .transpose()?;
-        let routed = routed.iter().map(weights).collect::<Result<Vec<_>, _>>()?;
-        let mut routed = GatedMlp::new(stream, &routed, layer.max_rows()?)?;
+        let mut routed = slots::mlp(stream, &slots, layer.max_rows()?)?;
         let shape = (input.dtype(), input.rows(), input.cols());
         let (mut memory, mut status) =
             (Buffer::new(stream, Buffer::bytes_for(&[shape]))?, Status::new(stream)?);
         let [mut output] = memory.split([shape])?;
-        start()?;
+        rank.as_mut().map(|rank| rank.start_together()).transpose()?;
 
-        let mut times = [None::<Duration>; STAGES.len()];
+        let (mut times, mut hashes) = ([None::<Duration>; STAGES.len()], Vec::new());
         for step in 0..steps {
+            let is_due = self
+                .schedule
+                .balance
+                .rebalance_every
+                .is_some_and(|every| step.is_multiple_of(every));
+            if let Some(rank) = rank.as_mut().filter(|_| is_due && step > 0) {
+                hashes.push(hash(&download(stream, output.as_view())?, self.tokens.start));
+                drop(routed);
+                balancer.rebalance(rank, stream, step, &mut slots)?;
+                routed = slots::mlp(stream, &slots, layer.max_rows()?)?;
+            }
             // The first step pages the weights in, so it counts only if it is the only one.
             if step == 1 {
                 times = Default::default();
             }
-            let mut clock = Stopwatch {
-                stream,
-                patience: self.patience,
-                last: Instant::now(),
-                times: &mut times,
-            };
+            let mut clock = Stopwatch { stream, patience, last: Instant::now(), times: &mut times };
             let mut observer = |stage| clock.lap(stage);
             let forward = match &gate {
                 Some(gate) => Forward::new(input, gate, output.reborrow()),
@@ -213,8 +229,11 @@ impl Share<'_> {
             let forward = shared_gate
                 .iter()
                 .fold(shared.iter_mut().fold(forward, Forward::shared), Forward::shared_gate);
-            let done =
-                layer.forward(stream, forward.status(&status).observe(&mut observer), &mut routed);
+            let done = layer.forward(
+                stream,
+                balancer.name(forward).status(&status).observe(&mut observer),
+                &mut routed,
+            );
             crate::ranks::settle(stream, &mut layer, done)?;
         }
         status.check()?;
@@ -225,6 +244,7 @@ impl Share<'_> {
             weights: download(stream, weights)?,
             output: download(stream, output.as_view())?,
         };
+        hashes.push(hash(&answer.output, self.tokens.start));
         let (exchange, micros) = (layer.exchange().map(|it| &*it), |time: Duration, steps| {
             time.as_secs_f64() * 1e6 / steps as f64
         });
@@ -237,15 +257,29 @@ impl Share<'_> {
         let figures = Figures {
             device: Device::of(backend),
             tokens: self.tokens.len(),
-            experts: self.experts,
+            experts: self.experts.len(),
             stage_us: times.map(|time| time.map(|time| micros(time, (steps - 1).max(1)))),
             waited_us: exchange.map_or(vec![0.0], waits),
             rounds: exchange.map_or(1, |exchange| exchange.rounds()),
             capacity: size.map(|size| size.capacity),
             high_water: exchange.map(|exchange| exchange.high_water()),
+            recorded: balancer.recorded()?,
+            rebalances: balancer.rebalances,
+            hashes,
         };
         Ok(Outcome { answer, figures })
     }
+}
+
+/// A sum over tokens, so that it does not depend on how ranks share them.
+fn hash(output: &Tensor, first_token: usize) -> u64 {
+    let of_row = |row: usize| {
+        XxHash3_128::oneshot_with_seed(
+            (first_token + row) as u64,
+            output.slice_rows(row..row + 1).bytes(),
+        ) as u64
+    };
+    (0..output.rows()).map(of_row).fold(0, u64::wrapping_add)
 }
 
 /// Adds up each stage's time on the host's clock, by waiting for the stream after it.

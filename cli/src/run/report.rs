@@ -2,10 +2,11 @@
 
 use std::fmt;
 
+use moeity::Recording;
 use serde::Serialize;
 
-use super::Answer;
 use super::agreement::Agreement;
+use super::balance::{Rebalance, imbalance};
 use super::rank::{Figures, STAGES};
 use super::workload::Workload;
 use crate::backend::Device;
@@ -24,7 +25,20 @@ pub struct Report {
     high_water: Option<usize>,
     stages: Vec<StageTime>,
     ranks: Vec<RankLoad>,
+    /// Of the last step.
+    imbalance: f64,
+    slots: usize,
+    rebalances: Vec<Rebalanced>,
+    output_hash: String,
     agreement: Agreement,
+}
+
+#[derive(Serialize)]
+struct Rebalanced {
+    #[serde(flatten)]
+    plan: Rebalance,
+    /// Of the step before it.
+    output_hash: String,
 }
 
 #[derive(Serialize)]
@@ -38,7 +52,8 @@ struct StageTime {
 struct RankLoad {
     tokens: usize,
     experts: usize,
-    rows: usize,
+    /// In the last step.
+    rows: u64,
     /// For each peer, in a step.
     waited_us: Vec<f64>,
 }
@@ -46,7 +61,7 @@ struct RankLoad {
 impl Report {
     pub fn new(
         workload: &Workload,
-        answer: &Answer,
+        recording: &Recording,
         ranks: Vec<Figures>,
         steps: u64,
         agreement: Agreement,
@@ -57,17 +72,20 @@ impl Report {
             .iter()
             .enumerate()
             .filter_map(|(stage, &(_, name))| Some(StageTime { name, mean_us: longest(stage)? }));
-        let mut counts = vec![0; workload.spec.experts];
-        for id in answer.ids.integers()? {
-            counts.get_mut(id as usize).into_iter().for_each(|count| *count += 1);
-        }
-        let load = |rank: &Figures| RankLoad {
+        let rows: Vec<u64> =
+            recording.passes.last()?.counts.by_rank.iter().map(|&rows| rows.into()).collect();
+        let load = |(rank, &rows): (&Figures, _)| RankLoad {
             tokens: rank.tokens,
-            experts: rank.experts.len(),
-            rows: counts[rank.experts.clone()].iter().sum(),
+            experts: rank.experts,
+            rows,
             waited_us: rank.waited_us.clone(),
         };
+        let hash = |index: usize| {
+            let parts = ranks.iter().filter_map(|rank| rank.hashes.get(index).copied());
+            format!("{:016x}", parts.fold(0, u64::wrapping_add))
+        };
         let first = ranks.first()?;
+        let rebalances = first.rebalances.iter().cloned().enumerate();
         Some(Self {
             layer: workload.name.clone(),
             device: first.device.clone(),
@@ -80,9 +98,47 @@ impl Report {
             capacity: first.capacity,
             high_water: first.high_water,
             stages: stages.collect(),
-            ranks: ranks.iter().map(load).collect(),
+            ranks: ranks.iter().zip(&rows).map(load).collect(),
+            imbalance: imbalance(&rows),
+            slots: recording.slots,
+            rebalances: rebalances
+                .map(|(index, plan)| Rebalanced { plan, output_hash: hash(index) })
+                .collect(),
+            output_hash: hash(first.rebalances.len()),
             agreement,
         })
+    }
+
+    pub fn kept_its_bits(&self) -> bool {
+        self.rebalances.iter().all(|before| before.output_hash == self.output_hash)
+    }
+
+    fn write_rebalances(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { slots, imbalance, output_hash, .. } = self;
+        let shown = |(index, it): &(usize, &Rebalanced)| *index == 0 || it.plan.moves > 0;
+        for (_, Rebalanced { plan, output_hash }) in
+            self.rebalances.iter().enumerate().filter(shown)
+        {
+            let Rebalance { after_steps, recorded_imbalance, planned_imbalance, moves } = plan;
+            writeln!(
+                f,
+                "step {after_steps}: imbalance {recorded_imbalance:.3} recorded, output hash {output_hash}"
+            )?;
+            writeln!(
+                f,
+                "replanned to {planned_imbalance:.3} by moving {moves} of {slots} slots' weights"
+            )?;
+        }
+        let verdict = match self.rebalances.len() {
+            0 => "",
+            _ if self.kept_its_bits() => ", the same",
+            _ => ", changed by pre-reducing",
+        };
+        writeln!(
+            f,
+            "step {}: imbalance {imbalance:.3} recorded, output hash {output_hash}{verdict}",
+            self.steps
+        )
     }
 }
 
@@ -103,6 +159,7 @@ impl fmt::Display for Report {
             writeln!(f, "{rank:>4} {tokens:>7} {experts:>8} {rows:>8} {waited:>18.1}")?;
         }
         writeln!(f)?;
+        self.write_rebalances(f)?;
         if let Some((capacity, high_water)) = self.capacity.zip(self.high_water) {
             writeln!(
                 f,

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use moeity::{Router, Spec, bf16};
-use moeity_formats::{Checkpoint, Mlp, Tensor, TensorFile};
+use moeity_formats::{Checkpoint, Mlp, ModelConfig, Tensor, TensorFile};
 
 use crate::failure::Result;
 
@@ -19,6 +19,10 @@ pub enum Gate {
 #[derive(Clone)]
 pub struct Workload {
     pub name: String,
+    pub config: Option<ModelConfig>,
+    /// Its number, and how many the model has.
+    pub layer: usize,
+    pub layers: usize,
     pub spec: Spec,
     pub hidden: Tensor,
     pub gate: Gate,
@@ -38,6 +42,9 @@ impl Workload {
         let block = checkpoint.block(layer)?;
         Ok(Self {
             name: format!("{} layer {layer}", config.model_type),
+            config: Some(config.clone()),
+            layer,
+            layers: config.layers().unwrap_or(layer + 1),
             spec: config.spec,
             hidden,
             gate: Gate::Weights(block.gate),
@@ -70,6 +77,9 @@ impl Workload {
         };
         Ok(Self {
             name: "router logits of granite-3.1-1b-a400m layer 12, seeded experts".to_owned(),
+            config: None,
+            layer: 0,
+            layers: 1,
             spec: Spec::new(logits.cols(), TOP_K).router(Router::softmax().renormalize()),
             hidden,
             experts: (0..logits.cols()).map(expert).collect(),

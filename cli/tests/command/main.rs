@@ -5,6 +5,7 @@ mod load;
 mod mock_hub;
 mod plan;
 mod ranks;
+mod rebalance;
 mod report;
 mod reports;
 mod route;
