@@ -13,7 +13,10 @@ use moeity::{
 };
 use serde_json::Value;
 
-const TOKENS_PER_RANK: usize = 4096;
+/// A rank's rows in a step: those of 4,096 tokens at top-8, or fewer if there are many ranks.
+fn rows_per_rank(topology: Topology) -> usize {
+    if topology.ranks() <= 72 { 32_768 } else { 4096 }
+}
 
 /// For each layer, one id a token in proportion to the load, shuffled, and then padding.
 fn tokens(load: &Load, count: usize) -> Vec<Vec<i32>> {
@@ -41,29 +44,29 @@ fn through_an_exchange(
     by_token: bool,
 ) -> Result<Vec<Recording>> {
     let (topology, model) = (placement.topology(), Spec::new(placement.experts(), 1));
-    let spec = ExchangeSpec::new(&model, topology.ranks(), TOKENS_PER_RANK, 1, DType::F32)
+    let rows = rows_per_rank(topology);
+    let spec = ExchangeSpec::new(&model, topology.ranks(), rows, 1, DType::F32)
         .expert_slots(topology.slots())
-        .capacity(4 * TOKENS_PER_RANK);
+        .capacity(4 * rows);
     let (spec, stream) = (if by_token { spec.by_token() } else { spec }, &stream()?);
     let endpoints = (0..topology.ranks()).map(|rank| Endpoint::new(stream, &spec, rank));
     let endpoints = endpoints.collect::<Result<Vec<_>>>()?;
     let addresses: Vec<_> = endpoints.iter().map(|endpoint| endpoint.address().to_vec()).collect();
     let serve = |mut exchange: moeity::Exchange| {
-        let (rank, ones) = (exchange.rank(), [1.0_f32; TOKENS_PER_RANK]);
+        let (rank, ones) = (exchange.rank(), vec![1.0_f32; rows]);
         let replicas = Replicas::new(stream, placement, rank)?;
         let mut recorder =
             Recorder::new(stream, &RecorderSpec::for_exchange(&exchange, ids.len()).passes(0))?;
         recorder.start()?;
         for (layer, ids) in ids.iter().enumerate() {
-            let ids =
-                View::new(&ids[rank * TOKENS_PER_RANK..][..TOKENS_PER_RANK], TOKENS_PER_RANK, 1)?;
-            let column = View::new(&ones, TOKENS_PER_RANK, 1)?;
+            let ids = View::new(&ids[rank * rows..][..rows], rows, 1)?;
+            let column = View::new(&ones, rows, 1)?;
             let dispatch = Dispatch::new(column, ids, column).replicas(&replicas, layer);
             let mut step = exchange.dispatch(stream, dispatch.record(recorder.layer(layer)))?;
             while let Some(round) = step.next_round()? {
                 round.send_back()?;
             }
-            step.combine(ViewMut::new(&mut [0_f32; TOKENS_PER_RANK], TOKENS_PER_RANK, 1)?)?;
+            step.combine(ViewMut::new(&mut vec![0_f32; rows], rows, 1)?)?;
         }
         recorder.snapshot()
     };
@@ -75,10 +78,10 @@ fn through_an_exchange(
     })
 }
 
-/// Every rank sees the same tokens: those of 32 ranks at most, to keep the work small.
+/// Every rank sees the same tokens: 2¹⁷ of them.
 fn through_a_sort(placement: &Placement, load: &Load) -> Result<Vec<Recording>> {
     let (topology, stream) = (placement.topology(), &stream()?);
-    let ids = tokens(load, topology.ranks().min(32) * TOKENS_PER_RANK);
+    let ids = tokens(load, 1 << 17);
     let model = Spec::new(placement.experts(), 1).local_experts(topology.slots_per_rank());
     let moe = Moe::plan(stream.backend(), &model)?;
     let serve = |rank| {
@@ -127,7 +130,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         let load = Load::new(rows.len(), rows.first().map_or(0, Vec::len), rows.concat())?;
         let plan =
             size("groups").into_iter().fold(Planner::new(topology), Planner::groups).plan(&load)?;
-        let ids = tokens(&load, topology.ranks() * TOKENS_PER_RANK);
+        let ids = tokens(&load, topology.ranks() * rows_per_rank(topology));
         let by_expert = imbalance(through_an_exchange(&plan.placement, &ids, false)?)?;
         let by_token = imbalance(through_an_exchange(&plan.placement, &ids, true)?)?;
         let sorted = imbalance(through_a_sort(&plan.placement, &load)?)?;

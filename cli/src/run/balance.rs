@@ -30,6 +30,9 @@ pub struct BalanceArgs {
     /// Expert slots on all ranks together, to rebalance in [default: a spare one on each rank]
     #[arg(long, value_name = "N", requires = "rebalance_every", conflicts_with = "placement")]
     slots: Option<usize>,
+    /// Whether the default is the fewest slots, which starts from the plain split.
+    #[arg(skip)]
+    pub has_no_spare: bool,
 }
 
 impl BalanceArgs {
@@ -48,7 +51,9 @@ impl BalanceArgs {
         } else if self.rebalance_every.is_none() {
             return Ok(None);
         }
-        let slots = self.slots.unwrap_or((experts.div_ceil(ranks) + 1) * ranks);
+        let slots = self
+            .slots
+            .unwrap_or((experts.div_ceil(ranks) + usize::from(!self.has_no_spare)) * ranks);
         Ok(Some(Placement::trivial(Topology::new(ranks, slots)?, 1, experts)?))
     }
 }

@@ -52,6 +52,7 @@ impl Args {
         let names_a_file =
             [&self.model, &balance.placement, &balance.record].iter().any(|it| it.is_some());
         if !names_a_file && self.steps.is_none() && !self.ranks.is_one_rank() {
+            balance.has_no_spare = balance.rebalance_every.is_none();
             steps = balance.rebalance_every.get_or_insert(2).saturating_mul(2);
         }
         Schedule { steps, pre_reduced: self.pre_reduced, balance }

@@ -86,7 +86,7 @@ fn a_placement_that_does_not_fit_is_refused() {
             .fails(2, causes);
     };
     refused(json!([all]), 3, &["map.json", "3 ranks"]);
-    refused(json!([[&all[..31], &[0]].concat()]), 2, &["map.json", "expert 31"]);
+    refused(json!([Vec::from_iter((0..32).map(|slot| slot % 31))]), 2, &["map.json", "expert 31"]);
     refused(json!([all[..16]]), 2, &["map.json", "32 experts"]);
     sandbox
         .moeity("run --steps 2 --rebalance-every 1 --slots 30")

@@ -1,4 +1,5 @@
 use std::marker::PhantomData;
+use std::sync::{Arc, Mutex};
 
 use super::{ExpertBatch, Experts};
 use crate::limits::{
@@ -6,7 +7,7 @@ use crate::limits::{
 };
 use crate::ops::{MlpCall, MlpEntry, MlpShape, Segments, Stages};
 use crate::stage::check::scratch_bytes;
-use crate::{Buffer, DType, Error, Result, Stream, View, ViewMut};
+use crate::{Buffer, DType, Error, Result, Stream, View, ViewMut, lock};
 
 /// One expert's matrices, as checkpoints store them: f32, f16 or bf16.
 #[derive(Clone, Copy, Debug)]
@@ -44,7 +45,8 @@ impl<'w> MlpWeights<'w> {
 pub struct GatedMlp<'w> {
     shape: MlpShape,
     table: Buffer,
-    scratch: Buffer,
+    /// Locked for a call, which on the CPU is when it is used. A device's stream orders the uses.
+    scratch: Arc<Mutex<Buffer>>,
     weights: PhantomData<View<'w>>,
 }
 
@@ -52,8 +54,38 @@ impl<'w> GatedMlp<'w> {
     /// Borrows `experts`, all of one shape and type, and allocates scratch for batches of up to
     /// `max_rows` rows, padding included. A rank may have no expert at all.
     pub fn new(stream: &Stream, experts: &[MlpWeights<'w>], max_rows: usize) -> Result<Self> {
-        at_most("the number of experts", experts.len(), MAX_EXPERTS + MAX_SHARED_EXPERTS)?;
+        let mut mlp =
+            Self::with_scratch(stream, experts, Arc::new(Mutex::new(Buffer::new(stream, 0)?)))?;
+        mlp.reserve(max_rows).map(|()| mlp)
+    }
+
+    /// Borrows other `experts`, such as another layer's, that take turns with these in one scratch.
+    /// If they are larger, [`reserve`](Self::reserve) for them.
+    pub fn sibling<'v>(&self, experts: &[MlpWeights<'v>]) -> Result<GatedMlp<'v>> {
+        GatedMlp::with_scratch(self.table.stream(), experts, self.scratch.clone())
+    }
+
+    /// Makes room for batches of `max_rows` rows. If there is too little, it waits for the stream and
+    /// allocates anew, which ends the life of every graph that has captured a sibling.
+    pub fn reserve(&mut self, max_rows: usize) -> Result<()> {
         at_most("the number of rows", max_rows, MAX_ROWS)?;
+        let (stream, mut scratch) = (self.table.stream(), lock(&self.scratch));
+        let needed = match self.shape.experts {
+            0 => 0,
+            _ => scratch_bytes(stream.backend.ops.mlp_scratch_bytes(&self.shape, max_rows)),
+        };
+        if needed > scratch.bytes() {
+            *scratch = Buffer::new(stream, needed)?;
+        }
+        Ok(())
+    }
+
+    fn with_scratch(
+        stream: &Stream,
+        experts: &[MlpWeights<'w>],
+        scratch: Arc<Mutex<Buffer>>,
+    ) -> Result<Self> {
+        at_most("the number of experts", experts.len(), MAX_EXPERTS + MAX_SHARED_EXPERTS)?;
         let mut shape = MlpShape { experts: 0, hidden: 0, intermediate: 0, dtype: DType::F32 };
         if let Some(MlpWeights { gate, .. }) = experts.first() {
             gate.check_dtype("gate", DType::FLOATS)?;
@@ -65,13 +97,11 @@ impl<'w> GatedMlp<'w> {
         }
         let entries = experts.iter().map(|expert| expert.entry(stream, &shape));
         let entries = entries.collect::<Result<Vec<_>>>()?;
-        let ops = &stream.backend.ops;
-        ops.prepare(Stages::GatedMlp)?;
-        let scratch = if experts.is_empty() { 0 } else { ops.mlp_scratch_bytes(&shape, max_rows) };
+        stream.backend.ops.prepare(Stages::GatedMlp)?;
         Ok(Self {
             shape,
             table: Buffer::from_slice::<u8>(stream, bytemuck::cast_slice(&entries))?,
-            scratch: Buffer::new(stream, scratch_bytes(scratch))?,
+            scratch,
             weights: PhantomData,
         })
     }
@@ -110,11 +140,12 @@ impl<'w> GatedMlp<'w> {
             return Ok(());
         }
         let needed = backend.ops.mlp_scratch_bytes(&self.shape, input.rows);
-        if scratch_bytes(needed) > self.scratch.bytes() {
+        let mut scratch = lock(&self.scratch);
+        if scratch_bytes(needed) > scratch.bytes() {
             let reason = format!("has {} rows, more than the experts' max_rows", input.rows);
             return Err(Error::invalid("input", reason));
         }
-        let scratch = self.scratch.view_mut(DType::U8, 1, scratch_bytes(needed))?;
+        let scratch = scratch.view_mut(DType::U8, 1, scratch_bytes(needed))?;
         let scratch = stream.scratch(Some(&scratch), needed)?;
         let table = self.table.address;
         let call = MlpCall { shape: self.shape, table, segments, input, output, scratch };
