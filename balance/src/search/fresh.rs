@@ -1,11 +1,10 @@
 //! One layer's plan from nothing.
 
+use super::layer::CLOSE;
 use super::{Descent, Layer, Pool, Row, VACANT, fill, groups, replica_counts};
 
 /// Pairs of slots examined to polish a layer: about a dozen steps for DeepSeek-V3.
 const POLISH_PAIRS: usize = 24_000;
-/// A peak within this factor of the lower bound is left alone.
-const CLOSE: f64 = 1.0002;
 /// Layers of at most so many slots try other replica counts too, which matter most there.
 const SMALL: usize = 48;
 
@@ -29,7 +28,7 @@ fn polished(layer: &Layer, pools: &[Pool], counts: &[u32]) -> Row {
     let row = fill(layer, pools, counts, vec![VACANT; layer.topology.slots()]);
     let descent = Descent::counted(layer, row);
     let steps = descent.steps_within(POLISH_PAIRS);
-    descent.run(layer.lower_bound * CLOSE, steps)
+    descent.run(layer.floor(), steps)
 }
 
 /// The first better row that has one replica fewer of one expert, and one more of another.

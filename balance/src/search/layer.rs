@@ -9,6 +9,9 @@ use super::{groups, replica_counts};
 /// The expert in each slot of one layer.
 pub(crate) type Row = Vec<u32>;
 
+/// Peaks within this factor of each other count as equal.
+pub(super) const CLOSE: f64 = 1.0002;
+
 pub(crate) struct Layer {
     pub topology: Topology,
     /// The groups to keep on nodes.
@@ -50,6 +53,11 @@ impl Layer {
             layer.lower_bound = layer.lower_bound.max(bound / topology.ranks_per_node() as f64);
         }
         layer
+    }
+
+    /// The peak below which nothing is worth a move or a step.
+    pub fn floor(&self) -> f64 {
+        self.lower_bound * CLOSE
     }
 
     /// Slots of one rank.

@@ -37,7 +37,8 @@ impl<'a> Options<'a> {
         let start = descent.row().to_vec();
         let mut row = start.clone();
         let moves = keep_slots(self.layer, self.old, &mut row.clone());
-        let mut point = Point { moves, peak: descent.peak(), path: self.paths.len(), changes: 0 };
+        let peak = |descent: &Descent| descent.peak().max(self.layer.floor());
+        let mut point = Point { moves, peak: peak(&descent), path: self.paths.len(), changes: 0 };
         self.points.push(point);
         let mut steps = 0..descent.steps_within(DESCENT_PAIRS).min(2 * start.len());
         for &ceiling in ceilings.iter().filter(|_| self.layer.has_load) {
@@ -53,7 +54,7 @@ impl<'a> Options<'a> {
                     let gone = std::mem::replace(&mut row[slot], expert);
                     point.moves -= usize::from(is_new(&row, gone));
                 }
-                (point.peak, point.changes) = (descent.peak(), descent.changes().len());
+                (point.peak, point.changes) = (peak(&descent), descent.changes().len());
                 self.points.push(point);
             }
         }

@@ -19,7 +19,7 @@ pub(crate) fn replan(layers: &[Layer], old: &[Row], max_moves: Option<usize>) ->
     }
     let explore = |is_thorough: bool| -> Vec<_> {
         let options = layers.iter().zip(old).zip(&greedy).map(|((layer, old), greedy)| {
-            let (near, bound) = (greedy * TOLERANCE, layer.lower_bound);
+            let (near, bound) = (greedy * TOLERANCE, layer.floor());
             let ceilings = [near, (near + greedy) / 2.0, (greedy + bound) / 2.0, bound];
             let ceilings = if is_thorough { &ceilings } else { &ceilings[..2] };
             if max_moves.is_some() {

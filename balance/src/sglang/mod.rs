@@ -44,8 +44,7 @@ pub(crate) fn plan(layers: &[Layer]) -> Vec<Row> {
             let mut dealer = dealer.clone();
             let loads = dealer.deal(layer, &row);
             let mut descent = Descent::pinned(layer, row, loads);
-            let _ =
-                (0..descent.steps_within(POLISH_PAIRS)).all(|_| descent.step(layer.lower_bound));
+            let _ = (0..descent.steps_within(POLISH_PAIRS)).all(|_| descent.step(layer.floor()));
             // Both count, so that the plan also holds up if SGLang's shuffle changes.
             let score = descent.peak() + likely_peak(layer, descent.row());
             (score, descent.row().to_vec(), dealer)
@@ -63,7 +62,7 @@ pub(crate) fn replan(layers: &[Layer], old: &[Row], max_moves: Option<usize>) ->
     let scored = |rows: Vec<Row>| (imbalance(layers, &rows), moves(layers, old, &rows), rows);
     let Some(budget) = max_moves else {
         let fresh = scored(plan(layers));
-        let target = fresh.0.max(TOLERANCE * mean(layers, layers.iter().map(greedy_peak)));
+        let target = TOLERANCE * fresh.0.max(mean(layers, layers.iter().map(greedy_peak)));
         let even = search::replan(layers, old, None);
         let starts = [Some(old).filter(|old| search::keeps_groups(layers, old)), Some(&even)];
         let repair = |start| scored(around_replicas(layers, old, start, Goal::Imbalance(target)));
@@ -88,7 +87,7 @@ fn around_replicas(layers: &[Layer], old: &[Row], start: &[Row], goal: Goal) -> 
     let options = layers.iter().zip(old).zip(start).map(|((layer, old), row)| {
         let mut options = Options::new(layer, old);
         let descent = Descent::pinned(layer, row.clone(), dealer.deal(layer, row));
-        options.explore(descent, &[greedy_peak(layer) * TOLERANCE, layer.lower_bound]);
+        options.explore(descent, &[greedy_peak(layer) * TOLERANCE, layer.floor()]);
         options
     });
     choose(options.collect(), goal)

@@ -103,7 +103,7 @@ fn plans_are_the_same_everywhere() {
         let slots = plan.placement.rows().flatten();
         slots.fold(plan.imbalance.to_bits(), |hash, &it| hash.wrapping_mul(31) ^ u64::from(it))
     });
-    assert_eq!(hashes, [12407779922673294768, 13879015179151322088]);
+    assert_eq!(hashes, [12407779922673294768, 6220889992525276443]);
 }
 
 #[test]

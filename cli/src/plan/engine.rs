@@ -53,7 +53,7 @@ pub struct Engine {
     /// Quoted for a POSIX shell.
     flags: String,
     /// What else the engine needs.
-    note: Option<String>,
+    note: String,
 }
 
 impl Engine {
@@ -63,18 +63,21 @@ impl Engine {
         let (engine, flags, note) = match args.format {
             Format::Sglang => {
                 let (algorithm, note) = match args.dispatch {
-                    Dispatch::Even => ("dynamic", None),
-                    Dispatch::SglangStatic => (
-                        "static",
-                        Some("It also needs a --moe-a2a-backend, such as deepep.".into()),
+                    Dispatch::Even => (
+                        "dynamic",
+                        "With a --moe-a2a-backend, SGLang prefers near replicas and will not reach \
+                         this balance: plan with --dispatch sglang-static instead.",
                     ),
+                    Dispatch::SglangStatic => {
+                        ("static", "It also needs a --moe-a2a-backend, such as deepep.")
+                    }
                 };
                 let flags = format!(
                     "--ep-size {ranks} --nnodes {nodes} --ep-num-redundant-experts {redundant} \
                      --ep-dispatch-algorithm {algorithm} --init-expert-location {}",
                     quoted(&path)
                 );
-                ("SGLang", flags, note)
+                ("SGLang", flags, note.to_owned())
             }
             Format::Ascend => {
                 let eplb = json!({"expert_map_path": path, "num_redundant_experts": redundant});
@@ -83,12 +86,12 @@ impl Engine {
                     "Its tensor-parallel size times its data-parallel size must be {ranks}."
                 );
                 let flags = format!("--enable-expert-parallel --additional-config {config}");
-                ("vllm-ascend", flags, Some(note))
+                ("vllm-ascend", flags, note)
             }
             Format::Trtllm => {
                 let flags = format!("--ep_size {ranks} --extra_llm_api_options options.yaml");
                 let options = format!("moe_config:\n    load_balancer: {}", json!(path));
-                ("TensorRT-LLM", flags, Some(format!("with this in options.yaml:\n  {options}")))
+                ("TensorRT-LLM", flags, format!("with this in options.yaml:\n  {options}"))
             }
         };
         Self { engine, flags, note }
@@ -104,7 +107,6 @@ fn quoted(word: &str) -> String {
 
 impl fmt::Display for Engine {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(f, "Start {} with:\n  {}", self.engine, self.flags)?;
-        self.note.iter().try_for_each(|note| writeln!(f, "{note}"))
+        writeln!(f, "Start {} with:\n  {}\n{}", self.engine, self.flags, self.note)
     }
 }

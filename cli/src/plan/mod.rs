@@ -100,15 +100,9 @@ pub fn execute(args: &Args, output: Output) -> Result<()> {
     file.write_placement(&plan.placement, args.format.into(), &dense)?;
 
     let loaded_layers = load.rows().filter(|row| row.iter().any(|&count| count > 0.0)).count();
-    if loaded_layers == 0 {
-        warn("no layer has any load, so the placement is arbitrary");
-    } else if loaded_layers < load.layers() && config.is_none() && args.format == Format::Ascend {
-        warn(
-            "layers with no load were written too; if they are dense, vllm-ascend needs them left out: give --config",
-        );
-    }
-    if args.format == Format::Sglang && args.output.extension().is_none_or(|it| it != "json") {
-        warn("SGLang reads this file only if its name ends in .json");
+    warn_of_surprises(args, loaded_layers, load.layers());
+    if args.from.is_some() && plan.imbalance > imbalance_before * (1.0 + 1e-9) {
+        warn("gathering the groups on nodes has raised the imbalance; see --no-groups");
     }
     output.print(&Report {
         layers: load.layers(),
@@ -125,6 +119,20 @@ pub fn execute(args: &Args, output: Output) -> Result<()> {
         before: from.display().to_string(),
         engine: Engine::new(args, load.experts()),
     })
+}
+
+fn warn_of_surprises(args: &Args, loaded_layers: usize, layers: usize) {
+    if loaded_layers == 0 {
+        warn("no layer has any load, so the placement is arbitrary");
+    } else if loaded_layers < layers && args.config.is_none() && args.format == Format::Ascend {
+        warn(
+            "layers with no load were written too; if they are dense, vllm-ascend needs them left \
+             out: give --config",
+        );
+    }
+    if args.format == Format::Sglang && args.output.extension().is_none_or(|it| it != "json") {
+        warn("SGLang reads this file only if its name ends in .json");
+    }
 }
 
 /// SGLang's map has no rows for the layers that draft further tokens, which TensorRT-LLM counts.

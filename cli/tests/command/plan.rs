@@ -69,6 +69,7 @@ fn a_config_gives_groups_where_the_nodes_can_share_them() {
     let grouped = with("--ranks 4 --slots 8 --nodes 2").json();
     assert_eq!((&grouped["groups"], figure(&grouped, "lower_bound")), (&json!(2), 1.25));
     assert!(figure(&with("--ranks 4 --slots 8 --nodes 2 --no-groups").json(), "imbalance") < 1.25);
+    assert!(with("--ranks 4 --slots 8 --nodes 2 --from a.json").stderr.contains("has raised"));
     let uneven = with("--ranks 3 --slots 6 --nodes 3");
     assert!(uneven.json()["groups"].is_null() && uneven.stderr.contains("3 nodes cannot share"));
 }
