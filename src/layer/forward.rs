@@ -4,6 +4,9 @@ use moeity_core::{
     Error, GatedMlp, Projection, Record, Replicas, Result, RouteInput, Shape, Shared, Status,
     Stream, View, ViewMut,
 };
+use moeity_profile::Profiler;
+
+use super::spans::Spans;
 
 /// A part of a pass.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,6 +46,7 @@ pub struct Forward<'a, 'w> {
     pub(super) replicas: Option<(&'a Replicas, usize)>,
     pub(super) record: Option<Record<'a>>,
     pub(super) status: Option<&'a Status>,
+    pub(super) spans: Spans<'a>,
     observer: Option<Observer<'a>>,
 }
 
@@ -59,7 +63,7 @@ impl<'a, 'w> Forward<'a, 'w> {
     }
 
     fn from_source(input: View<'a>, source: Source<'a>, output: ViewMut<'a>) -> Self {
-        let (bias, shared, shared_gate, expert_map, replicas, record, status, observer) =
+        let (bias, shared, shared_gate, expert_map, replicas, record, status, spans, observer) =
             Default::default();
         Self {
             input,
@@ -72,6 +76,7 @@ impl<'a, 'w> Forward<'a, 'w> {
             replicas,
             record,
             status,
+            spans,
             observer,
         }
     }
@@ -111,6 +116,12 @@ impl<'a, 'w> Forward<'a, 'w> {
     /// Notes what only the device can see in `status`.
     pub fn status(self, status: &'a Status) -> Self {
         Self { status: Some(status), ..self }
+    }
+
+    /// Makes each stage a span of the model's `layer`, if `profiler` is recording: `moe_gate`,
+    /// `moe_route`, `moe_dispatch`, `moe_shared`, `moe_experts` and `moe_combine`.
+    pub fn profile(self, profiler: &'a Profiler, layer: usize) -> Self {
+        Self { spans: Spans::new(profiler, layer), ..self }
     }
 
     /// Calls `observer` whenever a stage's work has been queued, which may be several times.
@@ -165,11 +176,13 @@ impl<'a, 'w> Forward<'a, 'w> {
         let routing = match self.source {
             Source::Logits(routing) => routing,
             Source::Gate(gate) => {
+                self.spans.enter(stream, Stage::Gate)?;
                 gate.run(stream, self.input, logits.reborrow())?;
                 self.reached(Stage::Gate)?;
                 RouteInput::new(logits.into_view())
             }
         };
+        self.spans.enter(stream, Stage::Route)?;
         let routing = self.bias.into_iter().fold(routing, RouteInput::bias);
         Ok(self.status.into_iter().fold(routing, RouteInput::status))
     }
@@ -182,6 +195,7 @@ impl<'a, 'w> Forward<'a, 'w> {
         mut logits: ViewMut<'s>,
     ) -> Result<Option<Shared<'s>>> {
         let Some(expert) = &mut self.shared else { return Ok(None) };
+        self.spans.enter(stream, Stage::Shared)?;
         expert.run_dense(stream, self.input, rows.reborrow())?;
         let mut shared = Shared::new(rows.into_view());
         if let Some(gate) = self.shared_gate {

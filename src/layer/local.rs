@@ -34,7 +34,7 @@ impl Local {
         &mut self,
         stream: &Stream,
         moe: &Moe,
-        mut pass: Forward<'_, '_>,
+        pass: &mut Forward<'_, '_>,
         routing: &RouteInput<'_>,
         [mut ids, mut weights, shared, gate]: [ViewMut<'_>; 4],
         experts: &mut dyn Experts,
@@ -82,6 +82,7 @@ impl Local {
 
         let (ids, weights, positions) =
             (ids.into_view(), weights.into_view(), positions.into_view());
+        pass.spans.enter(stream, Stage::Dispatch)?;
         moe.permute(stream, Permute::new(input, positions, rows.reborrow()).weights(weights))?;
         pass.reached(Stage::Dispatch)?;
         let shared = pass.run_shared(stream, shared, gate)?;
@@ -92,9 +93,11 @@ impl Local {
         index.block_experts = has_blocks.then(|| blocks.into_view());
         index.row_weights = Some(row_weights.into_view());
         index.total = Some(total.into_view());
+        pass.spans.enter_experts(stream, index.counts)?;
         experts.run(stream, ExpertBatch::in_place(rows.reborrow(), index))?;
         pass.reached(Stage::Experts)?;
 
+        pass.spans.enter(stream, Stage::Combine)?;
         let combine =
             Combine::permuted(rows.into_view(), positions, ids, weights, pass.output.reborrow());
         let combine = match pass.expert_map {

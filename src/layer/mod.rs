@@ -2,6 +2,7 @@
 
 mod forward;
 mod local;
+mod spans;
 
 pub use forward::{Forward, Stage};
 use moeity_core::{
@@ -95,6 +96,18 @@ impl Layer {
         experts: &mut dyn Experts,
     ) -> Result<()> {
         let shape = pass.check(self.largest)?;
+        pass.spans.describe(self.moe.spec(), shape, matches!(self.path, Path::Parallel(_)));
+        let queued = self.queue(stream, &mut pass, shape, experts);
+        queued.and(pass.spans.leave(stream))
+    }
+
+    fn queue(
+        &mut self,
+        stream: &Stream,
+        pass: &mut Forward<'_, '_>,
+        shape: Shape,
+        experts: &mut dyn Experts,
+    ) -> Result<()> {
         let [mut ids, mut weights, logits, shared, gate] =
             self.routes.split(route_shapes(self.moe.spec(), shape))?;
         self.tokens = shape.1;
@@ -123,7 +136,7 @@ impl Layer {
 fn exchange_tokens(
     stream: &Stream,
     exchange: &mut Exchange,
-    mut pass: Forward<'_, '_>,
+    pass: &mut Forward<'_, '_>,
     [ids, weights, shared, gate]: [ViewMut<'_>; 4],
     experts: &mut dyn Experts,
 ) -> Result<()> {
@@ -131,14 +144,20 @@ fn exchange_tokens(
     let dispatch =
         pass.replicas.into_iter().fold(dispatch, |it, (all, layer)| it.replicas(all, layer));
     let dispatch = pass.record.into_iter().fold(dispatch, Dispatch::record);
+    pass.spans.enter(stream, Stage::Dispatch)?;
     let mut step =
         exchange.dispatch(stream, pass.status.into_iter().fold(dispatch, Dispatch::status))?;
     pass.reached(Stage::Dispatch)?;
     let shared = pass.run_shared(stream, shared, gate)?;
+    // A further round's dispatch counts as combine: only `next_round` knows if there is one.
+    pass.spans.enter(stream, Stage::Dispatch)?;
     while let Some(mut round) = step.next_round()? {
         pass.reached(Stage::Dispatch)?;
-        experts.run(stream, round.batch()?)?;
+        let batch = round.batch()?;
+        pass.spans.enter_experts(stream, batch.index().counts)?;
+        experts.run(stream, batch)?;
         pass.reached(Stage::Experts)?;
+        pass.spans.enter(stream, Stage::Combine)?;
         round.send_back()?;
         pass.reached(Stage::Combine)?;
     }

@@ -5,6 +5,7 @@ mod balance;
 mod rank;
 mod report;
 mod slots;
+mod trace;
 mod workload;
 
 use std::path::PathBuf;
@@ -15,6 +16,7 @@ use self::agreement::Agreement;
 use self::balance::BalanceArgs;
 use self::rank::{Figures, Outcome, Schedule};
 use self::report::Report;
+use self::trace::TraceArgs;
 use self::workload::Workload;
 use crate::failure::{Failure, Result, warn};
 use crate::output::Output;
@@ -43,19 +45,22 @@ pub struct Args {
     #[command(flatten)]
     balance: BalanceArgs,
     #[command(flatten)]
+    trace: TraceArgs,
+    #[command(flatten)]
     ranks: RankArgs,
 }
 
 impl Args {
     fn schedule(&self) -> Schedule {
         let (mut balance, mut steps) = (self.balance.clone(), self.steps.unwrap_or(1));
-        let names_a_file =
-            [&self.model, &balance.placement, &balance.record].iter().any(|it| it.is_some());
+        let names_a_file = [&self.model, &balance.placement, &balance.record, &self.trace.trace]
+            .iter()
+            .any(|it| it.is_some());
         if !names_a_file && self.steps.is_none() && !self.ranks.is_one_rank() {
             balance.has_no_spare = balance.rebalance_every.is_none();
             steps = balance.rebalance_every.get_or_insert(2).saturating_mul(2);
         }
-        Schedule { steps, pre_reduced: self.pre_reduced, balance }
+        Schedule { steps, pre_reduced: self.pre_reduced, balance, tracing: self.trace.tracing() }
     }
 }
 
@@ -72,6 +77,7 @@ pub fn execute(args: &Args, output: Output) -> Result<()> {
     };
     let (file, record, schedule) =
         (create(&args.output)?, create(&args.balance.record)?, args.schedule());
+    args.trace.check()?;
     let (workload, default_ranks) = match (&args.model, args.layer, &args.input) {
         (Some(model), Some(layer), Some(input)) => (Workload::load(model, layer, input)?, 1),
         _ => (Workload::built_in()?, 2),
@@ -92,8 +98,10 @@ pub fn execute(args: &Args, output: Output) -> Result<()> {
     if !args.pre_reduced && !report.kept_its_bits() {
         return Err(Failure::other("the output changed from one step to another"));
     }
-    if let Some(record) = record {
-        record.write_recording(&balance::numbered(recording, &workload)?)?;
+    if record.is_some() || args.trace.trace.is_some() {
+        let recording = balance::numbered(recording, &workload)?;
+        args.trace.write(&Outcome::traces(&results), &recording)?;
+        record.map(|record| record.write_recording(&recording)).transpose()?;
     }
     if let Some(file) = file {
         file.write_tensors(&[

@@ -3,9 +3,10 @@
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
+use moeity::profile::Trace;
 use moeity::{
-    Backend, Buffer, DType, ExchangeSpec, Forward, Layer, Layout, Projection, RecorderSpec,
-    RouteInput, Stage, Status, Stream,
+    Backend, Buffer, DType, ExchangeSpec, Forward, Layer, Layout, PassKind, Projection,
+    RecorderSpec, RouteInput, Stage, Status, Stream,
 };
 use moeity_core::ops::{RawStream, Split};
 use moeity_formats::Tensor;
@@ -15,6 +16,7 @@ use twox_hash::XxHash3_128;
 use super::Answer;
 use super::balance::{BalanceArgs, Balancer, Rebalance, Recorded};
 use super::slots;
+use super::trace::{self, Tracing};
 use super::workload::{Gate, Workload};
 use crate::backend::Device;
 use crate::failure::{Failure, Result};
@@ -35,6 +37,7 @@ pub struct Schedule {
     pub steps: u64,
     pub pre_reduced: bool,
     pub balance: BalanceArgs,
+    pub tracing: Tracing,
 }
 
 /// What a rank measured. Times are of one step, in microseconds.
@@ -57,13 +60,20 @@ pub struct Figures {
 pub struct Outcome {
     answer: Answer,
     figures: Figures,
+    trace: Option<Trace>,
 }
 
 impl Outcome {
     pub fn encode(&self) -> Result<Vec<u8>> {
         let figures = serde_json::to_vec(&self.figures).map_err(Failure::other)?;
         let Answer { ids, weights, output } = &self.answer;
-        Ok(pack([&figures, ids.bytes(), weights.bytes(), output.bytes()]))
+        let trace = self.trace.as_ref().map(Trace::to_json).unwrap_or_default();
+        Ok(pack([&figures, ids.bytes(), weights.bytes(), output.bytes(), &trace]))
+    }
+
+    /// Each rank's trace, still encoded.
+    pub fn traces(encoded: &[Vec<u8>]) -> Vec<&[u8]> {
+        encoded.iter().map(|bytes| unpack(bytes).get(4).copied().unwrap_or_default()).collect()
     }
 
     /// All ranks' tokens, in order, and each rank's figures.
@@ -96,7 +106,12 @@ impl Outcome {
 
 /// The whole layer on one device, once.
 pub fn alone(backend: &Backend, workload: &Workload) -> Result<Answer> {
-    let once = Schedule { steps: 1, pre_reduced: false, balance: BalanceArgs::default() };
+    let once = Schedule {
+        steps: 1,
+        pre_reduced: false,
+        balance: BalanceArgs::default(),
+        tracing: Tracing::Nobody,
+    };
     Ok(on_one_device(&backend.stream()?, workload, &once)?.answer)
 }
 
@@ -195,6 +210,8 @@ impl Share<'_> {
         let (mut memory, mut status) =
             (Buffer::new(stream, Buffer::bytes_for(&[shape]))?, Status::new(stream)?);
         let [mut output] = memory.split([shape])?;
+        let tracing = self.schedule.tracing;
+        let profiler = tracing.profiler(stream, workload, &mut layer, steps)?;
         rank.as_mut().map(|rank| rank.start_together()).transpose()?;
 
         let (mut times, mut hashes) = ([None::<Duration>; STAGES.len()], Vec::new());
@@ -229,14 +246,23 @@ impl Share<'_> {
             let forward = shared_gate
                 .iter()
                 .fold(shared.iter_mut().fold(forward, Forward::shared), Forward::shared_gate);
-            let done = layer.forward(
-                stream,
-                balancer.name(forward).status(&status).observe(&mut observer),
-                &mut routed,
-            );
+            let mut forward = balancer.name(forward).status(&status);
+            // The stopwatch waits after each stage, which a trace would show.
+            if tracing != Tracing::Command {
+                forward = forward.observe(&mut observer);
+            }
+            if let Some(profiler) = &profiler {
+                profiler.begin_step(stream, PassKind::Untagged)?;
+                forward = forward.profile(profiler, workload.layer);
+            }
+            let done = layer.forward(stream, forward, &mut routed);
+            let done = done.and(profiler.iter().try_for_each(|it| it.end_step(stream)));
             crate::ranks::settle(stream, &mut layer, done)?;
         }
         status.check()?;
+        profiler.iter().try_for_each(|profiler| profiler.finish(stream))?;
+        let ours = profiler.filter(|_| tracing == Tracing::Command);
+        let trace = ours.map(|profiler| profiler.collect(stream)).transpose()?;
 
         let (ids, weights) = layer.routes()?;
         let answer = Answer {
@@ -254,11 +280,12 @@ impl Share<'_> {
                 .map(|peer| micros(exchange.waited_for(peer), steps))
                 .collect()
         };
+        let stopped_us = times.map(|time| time.map(|time| micros(time, (steps - 1).max(1))));
         let figures = Figures {
             device: Device::of(backend),
             tokens: self.tokens.len(),
             experts: self.experts.len(),
-            stage_us: times.map(|time| time.map(|time| micros(time, (steps - 1).max(1)))),
+            stage_us: trace.as_ref().map_or(stopped_us, trace::stage_us),
             waited_us: exchange.map_or(vec![0.0], waits),
             rounds: exchange.map_or(1, |exchange| exchange.rounds()),
             capacity: size.map(|size| size.capacity),
@@ -267,7 +294,7 @@ impl Share<'_> {
             rebalances: balancer.rebalances,
             hashes,
         };
-        Ok(Outcome { answer, figures })
+        Ok(Outcome { answer, figures, trace })
     }
 }
 

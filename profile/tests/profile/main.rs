@@ -3,6 +3,7 @@
 mod analysis;
 mod files;
 mod foreign;
+mod layer;
 mod planted;
 mod spans;
 mod windows;
