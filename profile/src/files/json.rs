@@ -73,8 +73,12 @@ impl<W: Write> RankWriter<'_, W> {
     }
 
     fn slice(&mut self, place: Place, name: &str, time: &Range<u64>, args: Value) -> Result<()> {
-        let (name, ts, dur) = (json!(name), self.since_base(time.start), micros(length(time)));
-        let (track, cat) = place;
+        let ((track, cat), name, ts) = (place, json!(name), self.since_base(time.start));
+        let dur = match (cat, length(time)) {
+            // Short by 0.4 ns, or a reader's `ts + dur` could round past the start of the next.
+            ("cpu_op" | "kernel", ns @ 1..) => micros(ns - 1) + "6",
+            (_, ns) => micros(ns),
+        };
         let fields = format_args!(
             "\"cat\": \"{cat}\", \"name\": {name}, \"ts\": {ts}, \"dur\": {dur}, \"args\": {args}"
         );

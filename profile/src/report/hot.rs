@@ -19,6 +19,8 @@ const BEYOND_CHANCE: f64 = 4.5;
 const HOT_EXPERT: f64 = 1.5;
 const NAMED_EXPERTS: usize = 4;
 const NAMED_RANKS: usize = 4;
+/// A rank is not named with less than this share of the worst rank's extra rows.
+const MINOR: f64 = 0.1;
 
 /// The layers in which one rank is the busiest.
 #[derive(Default)]
@@ -26,6 +28,12 @@ struct Burden {
     layers: Vec<Option<usize>>,
     rows: f64,
     fair_rows: f64,
+}
+
+impl Burden {
+    fn extra_rows(&self) -> f64 {
+        self.rows - self.fair_rows
+    }
 }
 
 pub(super) fn findings(run: &Run<'_>, notes: &mut Vec<String>) -> Vec<Finding> {
@@ -43,12 +51,14 @@ pub(super) fn findings(run: &Run<'_>, notes: &mut Vec<String>) -> Vec<Finding> {
         }
     }
     let mut burdens: Vec<_> = burdens.into_iter().collect();
-    burdens.sort_by(|(_, a), (_, b)| (b.rows - b.fair_rows).total_cmp(&(a.rows - a.fair_rows)));
-    if burdens.len() > NAMED_RANKS {
-        let all = burdens.len();
+    burdens.sort_by(|(_, a), (_, b)| b.extra_rows().total_cmp(&a.extra_rows()));
+    let (all, worst) = (burdens.len(), burdens.first().map_or(0.0, |(_, it)| it.extra_rows()));
+    burdens.retain(|(_, burden)| burden.extra_rows() >= MINOR * worst);
+    burdens.truncate(NAMED_RANKS);
+    if burdens.len() < all {
         notes.push(format!("Of {all} ranks with hot experts in some layer, the worst are named."));
     }
-    burdens.iter().take(NAMED_RANKS).map(|(rank, burden)| finding(run, *rank, burden)).collect()
+    burdens.iter().map(|(rank, burden)| finding(run, *rank, burden)).collect()
 }
 
 fn finding(run: &Run<'_>, rank: usize, burden: &Burden) -> Finding {

@@ -105,7 +105,11 @@ fn of_json(path: &Path, reader: impl BufRead) -> Result<Vec<(Owner, Digest)>, Fi
             Some(it) if it.rank >= MAX_RANKS || it.layer >= Some(MAX_LAYERS) => {
                 return Err(format!("the limits are {MAX_RANKS} ranks and {MAX_LAYERS} layers"));
             }
-            Some(details) => ours.entry(details.rank).or_default().add_span(&name, us, details),
+            Some(details) => {
+                // Our times are whole nanoseconds.
+                let us = (us * 1e3).round() / 1e3;
+                ours.entry(details.rank).or_default().add_span(&name, us, details);
+            }
             None if ours.is_empty() => foreign.add(name, us, &event),
             None => {}
         }

@@ -63,7 +63,12 @@ pub(super) fn findings(run: &Run<'_>, hot: &[Finding], notes: &mut Vec<String>) 
         let message = format!("Rank {rank} is late{outside}, by {extra}{unit}: most in {name}.");
         Some(Finding { rank, cause, excess_us: Some(us), experts: Vec::new(), message })
     };
-    run.ranks.iter().enumerate().filter_map(finding).collect()
+    let findings: Vec<_> = run.ranks.iter().enumerate().filter_map(finding).collect();
+    let mut headers = run.ranks.values().filter_map(|digest| digest.header.as_ref());
+    if !findings.is_empty() && headers.any(|header| header.backend == "cpu") {
+        notes.push("On the CPU, ranks that share a core look like slow devices.".to_owned());
+    }
+    findings
 }
 
 fn in_experts(run: &Run<'_>, rank: usize, us: f64, slower: f64) -> Finding {

@@ -12,7 +12,7 @@ use super::{Cause, Finding, Saving};
 use crate::Activity;
 
 /// A plan must lower the imbalance by this much to be worth a line.
-const LEAST_GAIN: f64 = 0.02;
+const LEAST_GAIN: f64 = 0.05;
 
 /// One layer's busiest rank over the mean, now and with a plan.
 struct Change {

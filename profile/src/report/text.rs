@@ -109,8 +109,8 @@ impl Report {
         let ranks = self.recording.as_ref().map_or(1, |recording| recording.ranks);
         let saved = |us| format!(", and save about {}{}", duration(us), unit(self.steps));
         format!(
-            "A placement with {slots} slots would lower the imbalance from {imbalance_now:.2} to \
-             {imbalance:.2}{} (moeity plan --ranks {ranks} --slots {slots}).",
+            "A placement by moeity plan --ranks {ranks} --slots {slots} would lower the imbalance from \
+             {imbalance_now:.2} to {imbalance:.2}{}.",
             saved_us.map(saved).unwrap_or_default()
         )
     }

@@ -80,6 +80,10 @@ fn json_has_what_other_tools_need() {
             assert!(outer <= inner && inner + short <= outer + long && outer < 1e11);
             assert_eq!(operator["args"]["Input Dims"], json!([[400, 1024]]));
         }
+        for category in ["kernel", "cpu_op"] {
+            let mut pairs = all(category).map(time).zip(all(category).skip(1).map(time));
+            assert!(pairs.all(|([ts, dur], [next, _])| ts + dur < next), "{category}");
+        }
         let dispatch = all("kernel").find(|it| it["name"] == "ncclKernel_moe_dispatch").unwrap();
         let sizes: [u64; 2] =
             serde_json::from_str(dispatch["args"]["In split size"].as_str().unwrap()).unwrap();

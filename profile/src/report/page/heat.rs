@@ -73,7 +73,7 @@ pub(super) fn traffic(recording: &Recording) -> Option<String> {
         rows,
         names: ["from", "to rank"],
         darkest,
-        format: |rows| quantity(rows, "rows"),
+        format: |rows| quantity(rows, "") + " rows",
         colours: COOL,
         size: [520.0, 290.0],
         rings: Vec::new(),

@@ -23,7 +23,7 @@ impl Axis {
         let powers = values.map(f64::log2);
         let (low, high) =
             (powers.clone().fold(f64::MAX, f64::min), powers.fold(f64::MIN, f64::max));
-        Self { powers: [(low - 1.0).floor() as i32, (high + 0.5).ceil() as i32], places }
+        Self { powers: [(low - 2.0).floor() as i32, (high + 0.5).ceil() as i32], places }
     }
 
     fn ends(&self) -> [f64; 2] {
