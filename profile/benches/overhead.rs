@@ -9,13 +9,14 @@ use moeity::profile::{Options, Profiler, Window};
 use moeity::*;
 
 const TOKENS: usize = 16;
-const PASSES: usize = 2000;
+const PASSES: usize = 1000;
 
 fn main() -> Result<()> {
     println!("experts  top  hidden  inner   layer (us)      off       on");
+    measure(8, 2, 64, 32)?;
     measure(8, 2, 128, 64)?;
-    measure(32, 8, 256, 128)?;
-    measure(32, 8, 1024, 512)
+    measure(8, 2, 512, 256)?;
+    measure(32, 8, 256, 128)
 }
 
 fn measure(experts: usize, top_k: usize, hidden: usize, inner: usize) -> Result<()> {
@@ -62,12 +63,10 @@ fn measure(experts: usize, top_k: usize, hidden: usize, inner: usize) -> Result<
     let trace = on.collect(stream)?;
     assert_eq!((trace.steps.len(), trace.lost), (PASSES, 0));
 
-    let median =
-        |mut values: Vec<f64>| *values.select_nth_unstable_by(PASSES / 2, f64::total_cmp).1;
-    let added =
-        |case: usize| times[case].iter().zip(&times[0]).map(|(with, plain)| with / plain - 1.0);
-    let ([off, on], us) =
-        ([1, 2].map(|case| 100.0 * median(added(case).collect())), 1e6 * median(times[0].clone()));
+    // Noise only adds time, so the fastest tenth is the steadiest.
+    let [us, off, on] =
+        times.map(|mut times| 1e6 * *times.select_nth_unstable_by(PASSES / 10, f64::total_cmp).1);
+    let [off, on] = [off, on].map(|time| 100.0 * (time / us - 1.0));
     println!("{experts:>7} {top_k:>4} {hidden:>7} {inner:>6} {us:>12.1} {off:>+7.2}% {on:>+7.2}%");
     Ok(())
 }

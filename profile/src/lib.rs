@@ -5,6 +5,10 @@
 //! feature `traces`, `TraceFile` writes a [`Trace`] for other tools, and `Analysis` makes a report.
 //! `docs/profiling.md` is the manual.
 
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/profiling.md")]
+struct Manual;
+
 mod align;
 mod annotate;
 mod capability;

@@ -35,12 +35,15 @@ pub struct Profiler {
     annotator: Option<&'static Annotator>,
     capabilities: Vec<Capability>,
     has_shapes: bool,
+    is_host: bool,
     /// Whether a kernel writes the marks, some time after they are queued.
     has_kernel: bool,
 }
 
 impl Profiler {
     /// Allocates the ring and loads its kernel. It is off, unless `MOEITY_PROFILE` has a [`Window`].
+    ///
+    /// The ring is a buffer on `stream`, which lives as long as the profiler or any [`Control`] of it.
     pub fn new(stream: &Stream, options: Options) -> Result<Self> {
         use Capability::*;
         options.validate()?;
@@ -92,6 +95,7 @@ impl Profiler {
             stream: stream.clone(),
             annotator: Annotator::get().filter(|_| capabilities.contains(&Annotations)),
             has_shapes: capabilities.contains(&Shapes),
+            is_host: info.is_host,
             has_kernel,
             capabilities,
         })
@@ -227,7 +231,7 @@ impl Profiler {
         let shape = scope.shape.filter(|_| self.has_shapes);
         let longest = shape.map_or(0, |(_, rows, cols)| rows.max(cols));
         at_most("a side of a span's shape", longest, u32::MAX as usize)?;
-        let can_count = self.has_shapes && (self.has_kernel || stream.backend().info().is_host);
+        let can_count = self.has_shapes && (self.has_kernel || self.is_host);
         let counts = scope.counts.filter(|_| can_count);
         let (bytes, flops) = if self.has_shapes { (scope.bytes, scope.flops) } else { (0, 0) };
         let tag = lock(&self.control.0.tags).number(scope.tag)?;
@@ -269,7 +273,7 @@ impl Profiler {
     }
 
     fn mark(&self, stream: &Stream, action: Action, counts: Option<View<'_>>) -> Result<()> {
-        let is_for_graph = !stream.backend().info().is_host && stream.is_capturing()?;
+        let is_for_graph = !self.is_host && stream.is_capturing()?;
         if is_for_graph && !self.capabilities.contains(&Capability::GraphTiming) {
             return Ok(());
         }

@@ -22,10 +22,17 @@ def main(directory: Path, ranks: int) -> None:
         assert list(found["iteration"]) == [it["args"]["moeity"]["step"] for it in kernels], rank
         assert (found["index_correlation"] > 0).all(), f"rank {rank} has a kernel with no launch"
 
-        for column, is_communication in [("compute_time(us)", False), ("non_compute_time(us)", True)]:
-            times = [it["dur"] for it in kernels if it["name"].startswith("nccl") == is_communication]
+        for column, is_communication in [
+            ("compute_time(us)", False),
+            ("non_compute_time(us)", True),
+        ]:
+            times = [
+                it["dur"] for it in kernels if it["name"].startswith("nccl") == is_communication
+            ]
             # It rounds both ends of each event to whole microseconds.
-            assert times and abs(breakdown.loc[rank, column] - sum(times)) <= 2 * len(times), breakdown
+            assert times and abs(breakdown.loc[rank, column] - sum(times)) <= 2 * len(times), (
+                breakdown
+            )
     print(f"Holistic Trace Analysis read {ranks} ranks of {len(kernels)} kernels")
 
 

@@ -45,7 +45,8 @@ pub(crate) struct Preamble {
     pub rank: Option<usize>,
     pub base_ns: u64,
     pub headers: Vec<Header>,
-    has_events: bool,
+    /// Whether anything so far shows that the file is meant as one.
+    is_trace: bool,
 }
 
 /// A string, with whatever is not UTF-8 replaced: PyTorch writes kernels' names as it finds them.
@@ -82,11 +83,11 @@ pub(crate) fn read(
         serde_json::Deserializer::from_reader(BufReader::with_capacity(1 << 16, reader));
     let parsed = parser.deserialize_any(Document(&mut preamble, sink)).and_then(|()| parser.end());
     match parsed {
-        Err(error) if error.is_eof() || error.is_io() || preamble.has_events => {
+        Err(error) if error.is_eof() || error.is_io() || preamble.is_trace => {
             Err(explain(path, error))
         }
         Err(error) => Err(FileError::foreign(path, error)),
-        Ok(()) if !preamble.has_events => Err(FileError::foreign(path, "it has no `traceEvents`")),
+        Ok(()) if !preamble.is_trace => Err(FileError::foreign(path, "it has no `traceEvents`")),
         Ok(()) => Ok(preamble),
     }
 }
@@ -124,10 +125,11 @@ impl<'de> Visitor<'de> for Document<'_, '_> {
         while let Some(Text(key)) = map.next_key()? {
             match &*key {
                 "traceEvents" => {
-                    preamble.has_events = true;
+                    preamble.is_trace = true;
                     map.next_value_seed(Document(preamble, sink))?;
                 }
                 "distributedInfo" => {
+                    preamble.is_trace = true;
                     let Whole::<Option<Distributed>>(info) = map.next_value()?;
                     preamble.rank = info.and_then(|info| info.rank);
                 }
@@ -141,7 +143,7 @@ impl<'de> Visitor<'de> for Document<'_, '_> {
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut events: A) -> Result<(), A::Error> {
         while let Some(event) = events.next_element::<Event>()? {
-            self.0.has_events |= !event.ph.0.is_empty();
+            self.0.is_trace |= !event.ph.0.is_empty();
             if event.ph.0 == "X" {
                 self.1(event).map_err(de::Error::custom)?;
             }

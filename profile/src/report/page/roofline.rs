@@ -73,8 +73,8 @@ pub(super) fn chart(report: &Report) -> Option<String> {
     svg.line((x.place(foot), y.place(foot * bandwidth)), corner, class(report.peaks.bandwidth));
     svg.line(corner, (right, corner.1), class(report.peaks.flops));
 
-    // The slowest rank's points go on top. Of those that would cover each other, one is drawn.
-    let flagged = report.slowest_rank.filter(|_| !report.findings.is_empty());
+    // The first finding's points go on top. Of those that would cover each other, one is drawn.
+    let flagged = report.findings.first().map(|finding| finding.rank);
     let (radius, mut drawn) = (if points.len() > 100 { 2.0 } else { 4.5 }, HashSet::new());
     for is_flagged in [false, true] {
         for point in points.iter().filter(|point| (Some(point.rank) == flagged) == is_flagged) {
