@@ -5,6 +5,7 @@ mod balance;
 mod rank;
 mod report;
 mod slots;
+mod stopwatch;
 mod trace;
 mod workload;
 

@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 use moeity::profile::Trace;
 use moeity::{
     Backend, Buffer, DType, ExchangeSpec, Forward, Layer, Layout, PassKind, Projection,
-    RecorderSpec, RouteInput, Stage, Status, Stream,
+    RecorderSpec, RouteInput, Status, Stream,
 };
-use moeity_core::ops::{RawStream, Split};
+use moeity_core::ops::Split;
 use moeity_formats::Tensor;
 use serde::{Deserialize, Serialize};
 use twox_hash::XxHash3_128;
@@ -16,21 +16,13 @@ use twox_hash::XxHash3_128;
 use super::Answer;
 use super::balance::{BalanceArgs, Balancer, Rebalance, Recorded};
 use super::slots;
+use super::stopwatch::{STAGES, Stopwatch};
 use super::trace::{self, Tracing};
 use super::workload::{Gate, Workload};
 use crate::backend::Device;
 use crate::failure::{Failure, Result};
 use crate::ranks::{Rank, pack, unpack};
 use crate::transfer::{Resident, download};
-
-pub const STAGES: [(Stage, &str); 6] = [
-    (Stage::Gate, "gate"),
-    (Stage::Route, "route"),
-    (Stage::Dispatch, "dispatch"),
-    (Stage::Shared, "shared"),
-    (Stage::Experts, "experts"),
-    (Stage::Combine, "combine"),
-];
 
 /// How the layer is run.
 pub struct Schedule {
@@ -307,32 +299,4 @@ fn hash(output: &Tensor, first_token: usize) -> u64 {
         ) as u64
     };
     (0..output.rows()).map(of_row).fold(0, u64::wrapping_add)
-}
-
-/// Adds up each stage's time on the host's clock, by waiting for the stream after it.
-struct Stopwatch<'a> {
-    stream: &'a Stream,
-    patience: Option<Duration>,
-    last: Instant,
-    times: &'a mut [Option<Duration>; STAGES.len()],
-}
-
-impl Stopwatch<'_> {
-    fn lap(&mut self, stage: Stage) -> moeity::Result<()> {
-        let (runtime, raw) = (self.stream.backend().runtime(), RawStream(self.stream.handle()));
-        match self.patience {
-            None => self.stream.synchronize()?,
-            Some(most) => {
-                // SAFETY: the stream is live. If it stays busy, the exchange's own wait says so.
-                while self.last.elapsed() < most && !unsafe { runtime.is_idle(raw) }? {
-                    std::thread::yield_now()
-                }
-            }
-        }
-        let start = std::mem::replace(&mut self.last, Instant::now());
-        for (time, _) in self.times.iter_mut().zip(STAGES).filter(|(_, known)| known.0 == stage) {
-            *time.get_or_insert_default() += self.last - start;
-        }
-        Ok(())
-    }
 }

@@ -7,7 +7,8 @@ use serde::Serialize;
 
 use super::agreement::Agreement;
 use super::balance::{Rebalance, imbalance};
-use super::rank::{Figures, STAGES};
+use super::rank::Figures;
+use super::stopwatch::STAGES;
 use super::workload::Workload;
 use crate::backend::Device;
 

@@ -7,7 +7,7 @@ use moeity::profile::{Options, Profiler, Trace, TraceFile, Window, align};
 use moeity::{Layer, Recording, Stream};
 use moeity_formats::OutputFile;
 
-use super::rank::STAGES;
+use super::stopwatch::STAGES;
 use super::workload::Workload;
 use crate::failure::{Failure, Result, warn};
 
