@@ -1,7 +1,7 @@
 #![doc = include_str!("../README.md")]
 
 #[cfg(doctest)]
-#[doc = concat!(include_str!("../docs/embedding.md"), include_str!("../docs/exchange.md"), include_str!("../docs/recording.md"))]
+#[doc = concat!(include_str!("../docs/embedding.md"), include_str!("../docs/exchange.md"), include_str!("../docs/recording.md"), include_str!("../docs/balance.md"))]
 struct Manual;
 
 pub mod backend;

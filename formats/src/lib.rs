@@ -31,6 +31,6 @@ pub use error::{Error, Result};
 pub use load::{LoadFiles, LoadFormat, read_load};
 pub use output::OutputFile;
 pub use placement::{PlacementFormat, read_placement, read_placement_for};
-pub use recording::read_recording;
+pub use recording::{read_recording, recording_from_bytes, recording_to_bytes};
 pub use tensor::Tensor;
 pub use tensor_file::TensorFile;

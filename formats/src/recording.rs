@@ -9,8 +9,9 @@ use safetensors::Dtype;
 use safetensors::tensor::TensorInfo;
 
 use crate::document::{MAX_TABLE, Table};
-use crate::{OutputFile, Result, TensorFile, tensor_file};
+use crate::{Error, OutputFile, Result, TensorFile, tensor_file};
 
+const IN_MEMORY: &str = "the recording";
 const VERSION_KEY: &str = "moeity_recording_version";
 const VERSION: u32 = 1;
 const TOTALS: [&str; 3] = ["logical_count", "physical_count", "rank_count"];
@@ -98,7 +99,23 @@ fn write(file: &mut dyn Write, mut columns: Vec<Column>) -> io::Result<()> {
 
 /// Reads a file that [`OutputFile::write_recording`] wrote, in this version or an earlier one.
 pub fn read_recording(path: impl AsRef<Path>) -> Result<Recording> {
-    let file = TensorFile::open(path)?;
+    read(TensorFile::open(path)?)
+}
+
+/// The bytes of a recording's file, to send to another rank.
+pub fn recording_to_bytes(recording: &Recording) -> Result<Vec<u8>> {
+    recording.validate().map_err(|cause| Error::input(IN_MEMORY, cause))?;
+    let mut bytes = Vec::new();
+    write(&mut bytes, columns(recording)).map_err(|cause| Error::input(IN_MEMORY, cause))?;
+    Ok(bytes)
+}
+
+/// Reads what [`recording_to_bytes`] gave.
+pub fn recording_from_bytes(bytes: Vec<u8>) -> Result<Recording> {
+    read(TensorFile::from_bytes(IN_MEMORY, bytes)?)
+}
+
+fn read(file: TensorFile) -> Result<Recording> {
     check_version(&file)?;
     let [layers, experts] = shape(&file, TOTALS[0])?;
     let ([_, slots], [_, ranks]) = (shape(&file, TOTALS[1])?, shape(&file, TOTALS[2])?);

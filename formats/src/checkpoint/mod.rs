@@ -128,6 +128,19 @@ impl Checkpoint {
         &self.config
     }
 
+    /// The path of one of the checkpoint's files, such as `tokenizer.json`.
+    pub fn file(&self, name: &str) -> Result<PathBuf> {
+        if !shards::is_inside(name) {
+            return Err(Error::input(name, "is not a file of the checkpoint"));
+        }
+        self.source.fetch(name)?.ok_or_else(|| self.source.missing(name))
+    }
+
+    /// The paths of all its safetensors files, for an engine that loads the whole model.
+    pub fn weight_files(&self) -> Result<Vec<PathBuf>> {
+        Shards::open(&*self.source)?.files().into_iter().map(|name| self.file(name)).collect()
+    }
+
     /// Maps the block of `layer`, counted from 0. Only the shards that hold it are touched.
     pub fn block(&self, layer: usize) -> Result<Block> {
         let keys = &self.config.keys;

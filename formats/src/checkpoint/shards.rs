@@ -1,6 +1,6 @@
 //! Finds a tensor in whichever file holds it.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::path::{Component, Path};
 
 use serde_json::Value;
@@ -40,6 +40,10 @@ impl<'a> Shards<'a> {
         self.source.name()
     }
 
+    pub fn files(&self) -> BTreeSet<&str> {
+        self.file_of.values().map(String::as_str).collect()
+    }
+
     pub fn contains(&self, name: &str) -> bool {
         self.file_of.contains_key(name)
     }
@@ -61,14 +65,16 @@ impl<'a> Shards<'a> {
     }
 }
 
+/// Names become paths in the hub's cache, so they must stay inside the checkpoint.
+pub(super) fn is_inside(file: &str) -> bool {
+    Path::new(file)
+        .components()
+        .all(|part| matches!(part, Component::Normal(_) | Component::CurDir))
+}
+
 fn read_index(path: &Path) -> Result<HashMap<String, String>> {
     let Some(Value::Object(map)) = json::read(path)?.remove("weight_map") else {
         return Err(Error::input(path, "has no `weight_map`"));
-    };
-    // The names become paths in the hub's cache, so they must stay inside the checkpoint.
-    let is_inside = |file: &str| {
-        let mut parts = Path::new(file).components();
-        parts.all(|part| matches!(part, Component::Normal(_) | Component::CurDir))
     };
     let entry = |(name, file)| match file {
         Value::String(file) if is_inside(&file) => Ok((name, file)),

@@ -1,0 +1,235 @@
+//! A model's MoE blocks, as modules.
+
+use std::ops::Range;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread::{self, ThreadId};
+
+use candle_core::{Device, Module, Result, Tensor};
+use candle_nn::VarBuilder;
+use moeity::{
+    Endpoint, ExchangeSpec, Forward, GatedMlp, Layer, Layout, MlpWeights, Projection, Recorder,
+    RecorderSpec, Recording, Shape, Spec, View,
+};
+
+use crate::context::Context;
+use crate::weights::Weights;
+use crate::{OrCandle, invalid};
+
+/// The buffers that a model's blocks share, on one device or one rank. Clones are the same one.
+#[derive(Clone)]
+pub struct Workspace(Arc<Shared>);
+
+struct Shared {
+    /// First, so that the device outlives all that is on its stream.
+    state: Mutex<State>,
+    spec: Spec,
+    experts: Range<usize>,
+    context: Context,
+}
+
+struct State {
+    layer: Option<Layer>,
+    /// What a layer on one device has room for.
+    largest: Option<Shape>,
+    /// No experts: it holds the scratch that every block's share.
+    scratch: GatedMlp<'static>,
+    recorder: Option<Recorder>,
+    last_thread: ThreadId,
+}
+
+impl Workspace {
+    /// For blocks with all their experts on `device`. It grows with the batches.
+    pub fn new(spec: &Spec, device: &Device) -> Result<Self> {
+        spec.validate().or_candle()?;
+        Self::with_layer(Context::new(device)?, *spec, 0..spec.experts, None)
+    }
+
+    /// For `rank` of an exchange over peer memory. `gather` gets this rank's address, and returns all
+    /// ranks' in order. Every rank then runs the same blocks in the same order, on tokens of its own.
+    pub fn parallel(
+        spec: &ExchangeSpec,
+        rank: usize,
+        device: &Device,
+        gather: impl FnOnce(&[u8]) -> Result<Vec<Vec<u8>>>,
+    ) -> Result<Self> {
+        if spec.placed_slots().is_some() {
+            return Err(invalid("spec", "has expert_slots, but a block takes a run of experts"));
+        }
+        let context = Context::new(device)?;
+        let endpoint = Endpoint::new(&context.stream, spec, rank).or_candle()?;
+        let addresses = gather(endpoint.address())?;
+        let layer = endpoint
+            .connect(&addresses)
+            .and_then(|exchange| Layer::parallel(&context.stream, exchange));
+        Self::with_layer(context, *spec.model(), spec.experts_of(rank), Some(layer.or_candle()?))
+    }
+
+    fn with_layer(
+        context: Context,
+        spec: Spec,
+        experts: Range<usize>,
+        layer: Option<Layer>,
+    ) -> Result<Self> {
+        let scratch = GatedMlp::new(&context.stream, &[], 0).or_candle()?;
+        let state = State {
+            layer,
+            largest: None,
+            scratch,
+            recorder: None,
+            last_thread: thread::current().id(),
+        };
+        Ok(Self(Arc::new(Shared { state: Mutex::new(state), spec, experts, context })))
+    }
+
+    /// Loads the block of `layer`, with this rank's experts. `vb` is at the block's own prefix, such
+    /// as `model.layers.3.mlp`; its type is the weights', and need not be the activations'.
+    pub fn block(&self, layer: usize, vb: VarBuilder<'_>) -> Result<MoeBlock> {
+        let Shared { spec, experts, context, .. } = &*self.0;
+        let weights = Weights::load(&vb, spec.experts, experts.clone())?;
+        // SAFETY: the block keeps the tensors longer than the views, and nothing else has them.
+        let view = |tensor: &Tensor| unsafe { context.input("vb", tensor)?.lasting() }.or_candle();
+        let project =
+            |weight: &Tensor| Projection::new(context.stream.backend(), view(weight)?).or_candle();
+        let state = self.0.lock()?;
+        let mlp = |experts: &[[Tensor; 3]]| {
+            let expert = |[gate, up, down]: &[Tensor; 3]| {
+                Ok(MlpWeights::new(view(gate)?, view(up)?, view(down)?))
+            };
+            state
+                .scratch
+                .sibling(&experts.iter().map(expert).collect::<Result<Vec<_>>>()?)
+                .or_candle()
+        };
+        Ok(MoeBlock {
+            experts: Mutex::new((
+                mlp(&weights.experts)?,
+                weights.shared.as_ref().map(|it| mlp(std::slice::from_ref(it))).transpose()?,
+            )),
+            gate: project(&weights.gate)?,
+            shared_gate: weights.shared_gate.as_ref().map(project).transpose()?,
+            bias: weights.bias.as_ref().map(view).transpose()?,
+            _weights: weights,
+            layer,
+            workspace: self.clone(),
+        })
+    }
+
+    /// Records the expert load of `layers` layers from now on, forgetting any so far.
+    pub fn start_recording(&self, layers: usize) -> Result<()> {
+        let mut state = self.0.lock()?;
+        let exchange = state.layer.as_mut().and_then(Layer::exchange);
+        let sizes = exchange.map_or(RecorderSpec::new(&self.0.spec, layers), |it| {
+            RecorderSpec::for_exchange(it, layers)
+        });
+        state
+            .recorder
+            .insert(Recorder::new(&self.0.context.stream, &sizes).or_candle()?)
+            .start()
+            .or_candle()
+    }
+
+    /// Waits, and returns the load since [`Self::start_recording`].
+    pub fn recording(&self) -> Result<Recording> {
+        let mut state = self.0.lock()?;
+        state
+            .recorder
+            .as_mut()
+            .ok_or_else(|| invalid("workspace", "is not recording"))?
+            .snapshot()
+            .or_candle()
+    }
+
+    /// Waits, and reports a lost rank or a refused step, which on a GPU leave NaN in the output.
+    pub fn synchronize(&self) -> Result<()> {
+        let (mut state, stream) = (self.0.lock()?, &self.0.context.stream);
+        let exchange = state.layer.as_mut().and_then(Layer::exchange);
+        exchange
+            .map_or_else(|| stream.synchronize(), |exchange| exchange.synchronize(stream))
+            .or_candle()
+    }
+}
+
+impl Shared {
+    fn lock(&self) -> Result<MutexGuard<'_, State>> {
+        let (mut state, thread) =
+            (self.state.lock().unwrap_or_else(PoisonError::into_inner), thread::current().id());
+        // Each thread has a stream of its own, which does not wait for the last one's.
+        if state.last_thread != thread {
+            self.context.synchronize()?;
+            state.last_thread = thread;
+        }
+        Ok(state)
+    }
+}
+
+/// A gate, routed experts and any shared ones, without the residual. Tokens are the last dimension.
+pub struct MoeBlock {
+    /// The routed experts, and the shared one.
+    experts: Mutex<(GatedMlp<'static>, Option<GatedMlp<'static>>)>,
+    gate: Projection<'static>,
+    shared_gate: Option<Projection<'static>>,
+    bias: Option<View<'static>>,
+    /// After all that points into them.
+    _weights: Weights,
+    layer: usize,
+    workspace: Workspace,
+}
+
+impl MoeBlock {
+    /// A block with buffers of its own. A model's blocks take less memory from one [`Workspace`].
+    pub fn new(spec: &Spec, vb: VarBuilder<'_>) -> Result<Self> {
+        Workspace::new(spec, vb.device())?.block(0, vb)
+    }
+
+    fn run(
+        &self,
+        state: &mut State,
+        input: View<'_>,
+        output: moeity::ViewMut<'_>,
+    ) -> moeity::Result<()> {
+        let Shared { spec, context: Context { stream, .. }, .. } = &*self.workspace.0;
+        let fits = |(dtype, tokens, hidden): Shape| {
+            (dtype, hidden) == (input.dtype(), input.cols()) && input.rows() <= tokens
+        };
+        let layer = match &mut state.layer {
+            Some(layer) if state.largest.is_none_or(fits) => layer,
+            old => {
+                let largest = (input.dtype(), input.rows().next_multiple_of(64), input.cols());
+                let layer = Layer::local(stream, spec, Layout::sorted(), largest)?;
+                state.largest = Some(largest);
+                old.insert(layer)
+            }
+        };
+        let (routed, shared) = &mut *self.experts.lock().unwrap_or_else(PoisonError::into_inner);
+        routed.reserve(layer.max_rows()?)?;
+        shared.iter_mut().try_for_each(|shared| shared.reserve(input.rows()))?;
+        let pass =
+            self.bias.into_iter().fold(Forward::new(input, &self.gate, output), Forward::bias);
+        let pass = self
+            .shared_gate
+            .iter()
+            .fold(shared.iter_mut().fold(pass, Forward::shared), Forward::shared_gate);
+        let pass = state
+            .recorder
+            .iter()
+            .fold(pass, |pass, recorder| pass.record(recorder.layer(self.layer)));
+        layer.forward(stream, pass, routed)
+    }
+}
+
+impl Module for MoeBlock {
+    fn forward(&self, hidden: &Tensor) -> Result<Tensor> {
+        let (shared, hidden) = (&*self.workspace.0, hidden.contiguous()?);
+        let input = shared.context.input("hidden", &hidden)?;
+        let mut output = shared.context.output(hidden.dtype(), hidden.shape())?;
+        self.run(&mut *shared.lock()?, input.view(), output.view()?).or_candle()?;
+        Ok(output.into_tensor())
+    }
+}
+
+impl Drop for MoeBlock {
+    fn drop(&mut self) {
+        // Dropping the experts waits only for this thread's stream.
+        drop(self.workspace.0.lock());
+    }
+}

@@ -1,0 +1,55 @@
+"""A hook for SGLang's live rebalancing: MOEITY_SGLANG=1, with --enable-eplb."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from ._arrays import Array
+from ._eplb import budget, is_whole, place
+
+
+def register() -> None:
+    """SGLang calls this in each of its processes, as a plugin. It does nothing unless asked."""
+    if os.environ.get("MOEITY_SGLANG", "0") not in ("", "0"):
+        install()
+
+
+def install() -> None:
+    """Replaces SGLang's balancer by one that replans from the present map.
+
+    It plans for the dispatch algorithm in use. Elastic expert parallelism keeps SGLang's own.
+    """
+    import torch
+    from sglang.srt.eplb import expert_location as location
+
+    metadata = location.ExpertLocationMetadata
+    theirs = metadata.init_by_eplb
+    if theirs.__module__ == __name__:
+        return
+
+    def init_by_eplb(model_config: Any, logical_count: Array, **options: Any) -> Any:
+        settings, sizes = location.get_exec().moe, metadata._init_common(model_config)
+        if sizes is None or settings.elastic_ep_backend is not None or any(options.values()):
+            return theirs(model_config, logical_count, **options)
+        load = torch.as_tensor(logical_count)
+        load = load.sum(0, dtype=torch.float64) if load.dim() == 3 else load
+        slots, ranks = sizes["num_physical_experts"], sizes["ep_size"]
+        present = location.get_global_expert_location_metadata()
+        current = None if present is None else present.physical_to_logical_map_cpu
+        is_static = settings.ep_dispatch_algorithm == "static"
+        table = place(
+            load,
+            slots,
+            sizes["model_config_for_expert_location"].num_groups,
+            location.get_parallel().nnodes,
+            ranks,
+            current if is_whole(current, load.shape[0], load.shape[1], slots) else None,
+            budget(),
+            "sglang-static" if is_static else "even",
+        )
+        # With a rank, SGLang narrows each expert's replicas to the nearest, as it does for a file.
+        rank = torch.distributed.get_rank() % ranks if is_static else None
+        return metadata.init_by_mapping(model_config, torch.from_numpy(table), moe_ep_rank=rank)
+
+    metadata.init_by_eplb = staticmethod(init_by_eplb)

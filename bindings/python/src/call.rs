@@ -1,0 +1,131 @@
+//! The arrays of one call: all on one device, and outputs apart from the rest.
+
+use std::cell::RefCell;
+
+use moeity::{DType, Stream, View, ViewMut};
+use pyo3::prelude::*;
+
+use crate::device::{Device, arrays};
+use crate::dlpack::{Array, name_of};
+use crate::error::{Result, invalid};
+
+pub type Object<'py> = Bound<'py, PyAny>;
+
+pub struct Call<'py> {
+    /// The first argument, whose kind and device new arrays take.
+    pub like: Object<'py>,
+    pub device: Device,
+    pub stream: Stream,
+    /// Each argument's name and array, and whether it is written.
+    held: RefCell<Vec<(&'static str, Array, bool)>>,
+}
+
+impl<'py> Call<'py> {
+    pub fn new(argument: &'static str, first: &Object<'py>) -> Result<Self> {
+        let array = Array::new(argument, first)?;
+        let (device, held) = (array.device, RefCell::new(vec![(argument, array, false)]));
+        Ok(Self { like: first.clone(), device, stream: device.stream(first.py())?, held })
+    }
+
+    pub fn first(&self) -> View<'_> {
+        // SAFETY: the call holds the array, and its stream is of that device.
+        unsafe { self.held.borrow()[0].1.view() }
+    }
+
+    /// The dimensions of the first argument, with `last` in place of its last.
+    pub fn dimensions(&self, last: usize) -> Vec<usize> {
+        let mut dimensions = self.held.borrow()[0].1.dimensions.clone();
+        dimensions.pop();
+        dimensions.push(last);
+        dimensions
+    }
+
+    pub fn input(&self, argument: &'static str, object: &Object<'py>) -> Result<View<'_>> {
+        // SAFETY: the call holds the array, and has checked its device.
+        self.hold(argument, object, false, |array| Ok(unsafe { array.view() }))
+    }
+
+    pub fn optional(
+        &self,
+        argument: &'static str,
+        object: &Option<Object<'py>>,
+    ) -> Result<Option<View<'_>>> {
+        object.as_ref().map(|object| self.input(argument, object)).transpose()
+    }
+
+    /// The caller's array, or else a new one.
+    pub fn output(
+        &self,
+        argument: &'static str,
+        given: Option<Object<'py>>,
+        dtype: DType,
+        dimensions: &[usize],
+    ) -> Result<(Object<'py>, ViewMut<'_>)> {
+        let empty = || {
+            arrays(self.like.py())?.call_method1("empty", (&self.like, dimensions, name_of(dtype)))
+        };
+        let object = given.map_or_else(empty, Ok)?;
+        // SAFETY: the call holds the array, and has checked its device and that it is apart.
+        let view = self.hold(argument, &object, true, |array| unsafe { array.view_mut() })?;
+        Ok((object, view))
+    }
+
+    /// Runs `work` without the GIL.
+    pub fn run<T: Send>(
+        &self,
+        work: impl FnOnce(&Stream) -> moeity::Result<T> + Send,
+    ) -> Result<T> {
+        let stream = &self.stream;
+        Ok(self.like.py().detach(|| work(stream))?)
+    }
+
+    /// Refuses something whose memory is on another device.
+    pub fn admit(&self, argument: &'static str, device: Device) -> Result<()> {
+        if device == self.device {
+            return Ok(());
+        }
+        let first = self.held.borrow()[0].0;
+        Err(invalid(argument, format!("is on {device}, but `{first}` is on {}", self.device)))
+    }
+
+    fn hold<T>(
+        &self,
+        argument: &'static str,
+        object: &Object<'py>,
+        is_written: bool,
+        view: impl FnOnce(&Array) -> moeity::Result<T>,
+    ) -> Result<T> {
+        let array = Array::new(argument, object)?;
+        self.admit(argument, array.device)?;
+        if is_written && array.is_read_only {
+            return Err(invalid(argument, "is read-only"));
+        }
+        let (ours, mut held) = (array.span(), self.held.borrow_mut());
+        let clashes = |(_, other, is_other_written): &&(_, Array, bool)| {
+            (is_written || *is_other_written)
+                && ours.start.max(other.span().start) < ours.end.min(other.span().end)
+        };
+        if let Some((other, ..)) = held.iter().find(clashes) {
+            return Err(invalid(argument, format!("overlaps `{other}`")));
+        }
+        let view = view(&array)?;
+        held.push((argument, array, is_written));
+        Ok(view)
+    }
+}
+
+/// Applies a builder's method if there is a value for it.
+pub trait With: Sized {
+    fn with<T>(self, value: Option<T>, set: impl FnOnce(Self, T) -> Self) -> Self {
+        match value {
+            Some(value) => set(self, value),
+            None => self,
+        }
+    }
+
+    fn when(self, condition: bool, set: impl FnOnce(Self) -> Self) -> Self {
+        if condition { set(self) } else { self }
+    }
+}
+
+impl<T> With for T {}

@@ -1,0 +1,313 @@
+//! Arrays in and out by DLPack 1, and by the capsules from before it had a version.
+
+use std::ffi::{CStr, c_void};
+use std::ops::Range;
+use std::ptr::null_mut;
+
+use moeity::{DType, View, ViewMut};
+use pyo3::ffi;
+use pyo3::prelude::*;
+use pyo3::types::PyCapsule;
+
+use crate::device::{Device, arrays};
+use crate::error::{Result, invalid, wrong_type};
+
+const VERSIONED: &CStr = c"dltensor_versioned";
+const UNVERSIONED: &CStr = c"dltensor";
+const READ_ONLY: u64 = 1;
+
+/// Ours, DLPack's code for it, and PyTorch's name.
+const DTYPES: [(DType, u8, &str); 10] = [
+    (DType::F32, 2, "float32"),
+    (DType::F16, 2, "float16"),
+    (DType::BF16, 4, "bfloat16"),
+    (DType::I32, 0, "int32"),
+    (DType::U32, 1, "uint32"),
+    (DType::I64, 0, "int64"),
+    (DType::U8, 1, "uint8"),
+    (DType::U8, 6, "bool"),
+    (DType::F8E4M3Fn, 10, "float8_e4m3fn"),
+    (DType::F8E4M3Fnuz, 11, "float8_e4m3fnuz"),
+];
+
+fn describe(dtype: DType) -> (u8, &'static str) {
+    DTYPES.iter().find(|known| known.0 == dtype).map_or((1, "uint8"), |known| (known.1, known.2))
+}
+
+pub fn name_of(dtype: DType) -> &'static str {
+    describe(dtype).1
+}
+
+/// From a PyTorch or NumPy type, or its name.
+pub fn dtype_named(argument: &'static str, dtype: &Bound<'_, PyAny>) -> Result<DType> {
+    let name: String = arrays(dtype.py())?.call_method1("dtype_name", (dtype,))?.extract()?;
+    let known = DTYPES.iter().find(|known| known.2 == name);
+    Ok(known
+        .ok_or_else(|| wrong_type(argument, format!("is {name}, which moeity does not take")))?
+        .0)
+}
+
+#[repr(C)]
+struct Tensor {
+    data: *mut c_void,
+    device: Device,
+    dimensions: i32,
+    code: u8,
+    bits: u8,
+    lanes: u16,
+    shape: *const i64,
+    strides: *const i64,
+    byte_offset: u64,
+}
+
+#[repr(C)]
+struct Unversioned {
+    tensor: Tensor,
+    context: *mut c_void,
+    deleter: unsafe extern "C" fn(*mut Self),
+}
+
+#[repr(C)]
+struct Versioned {
+    version: [u32; 2],
+    context: *mut c_void,
+    deleter: unsafe extern "C" fn(*mut Self),
+    flags: u64,
+    tensor: Tensor,
+}
+
+/// A caller's array as a matrix whose rows are all dimensions but the last.
+pub struct Array {
+    /// Never consumed, so it keeps the memory until it is dropped.
+    _capsule: Py<PyCapsule>,
+    view: View<'static>,
+    pub device: Device,
+    pub dimensions: Vec<usize>,
+    pub is_read_only: bool,
+}
+
+impl Array {
+    pub fn new(argument: &'static str, object: &Bound<'_, PyAny>) -> Result<Self> {
+        let capsule = arrays(object.py())?.call_method1("capsule", (argument, object))?;
+        let capsule = capsule.cast_into::<PyCapsule>().map_err(PyErr::from)?;
+        // SAFETY: a capsule's name says which struct it holds, and the version leads that in all.
+        let (tensor, flags) = unsafe {
+            if let Ok(pointer) = capsule.pointer_checked(Some(VERSIONED)) {
+                if pointer.cast::<u32>().read() != 1 {
+                    return Err(wrong_type(argument, "is of a later major version of DLPack"));
+                }
+                let managed = pointer.cast::<Versioned>().as_ref();
+                (&managed.tensor, managed.flags)
+            } else {
+                (
+                    &capsule
+                        .pointer_checked(Some(UNVERSIONED))?
+                        .cast::<Unversioned>()
+                        .as_ref()
+                        .tensor,
+                    0,
+                )
+            }
+        };
+        let numbers = |at: *const i64| match tensor.dimensions {
+            // SAFETY: both arrays have an entry for each dimension, unless they are null.
+            count @ 1.. if !at.is_null() => unsafe {
+                std::slice::from_raw_parts(at, count as usize)
+            },
+            _ => &[],
+        };
+        let is_it = |it: &&(DType, u8, &str)| {
+            (it.1, 8 * it.0.size(), 1) == (tensor.code, tensor.bits.into(), tensor.lanes)
+        };
+        let Some(&(dtype, ..)) = DTYPES.iter().find(is_it) else {
+            return Err(wrong_type(
+                argument,
+                format!("has type {}, which moeity does not take", object.getattr("dtype")?),
+            ));
+        };
+        let dimensions: Vec<_> = numbers(tensor.shape).iter().map(|&size| size as usize).collect();
+        let strides = numbers(tensor.strides);
+        let [rows, cols, stride] = as_matrix(&dimensions, strides).ok_or_else(|| {
+            invalid(
+                argument,
+                format!("has shape {dimensions:?} and strides {strides:?}; it must be contiguous"),
+            )
+        })?;
+        // SAFETY: the capsule keeps the memory, and callers give the view only to its device.
+        let view = unsafe {
+            View::from_raw(tensor.data as u64 + tensor.byte_offset, dtype, rows, cols, stride)
+        };
+        Ok(Self {
+            view: view.map_err(|error| invalid(argument, format!("cannot be used: {error}")))?,
+            device: Device::new(argument, (tensor.device.kind, tensor.device.ordinal))?,
+            dimensions,
+            is_read_only: flags & READ_ONLY != 0,
+            _capsule: capsule.unbind(),
+        })
+    }
+
+    /// # Safety
+    ///
+    /// The view goes only to the array's device, and not beyond the life of `self`.
+    pub unsafe fn view<'a>(&self) -> View<'a> {
+        self.view
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Self::view`]; and the array may be written, and overlaps no other of the call.
+    pub unsafe fn view_mut<'a>(&self) -> moeity::Result<ViewMut<'a>> {
+        let view = self.view;
+        // SAFETY: the caller's promise.
+        unsafe {
+            ViewMut::from_raw(
+                view.address(),
+                view.dtype(),
+                view.rows(),
+                view.cols(),
+                view.row_stride(),
+            )
+        }
+    }
+
+    /// From its first byte to its last.
+    pub fn span(&self) -> Range<u64> {
+        let view = self.view;
+        let elements = match view.rows().min(view.cols()) {
+            0 => 0,
+            _ => (view.rows() - 1) * view.row_stride() + view.cols(),
+        };
+        view.address()..view.address() + (elements * view.dtype().size()) as u64
+    }
+}
+
+/// Rows, columns and the row stride, if rows are contiguous, evenly spaced and apart.
+fn as_matrix(dimensions: &[usize], strides: &[i64]) -> Option<[usize; 3]> {
+    let (&cols, leading) = dimensions.split_last().unwrap_or((&1, &[]));
+    let rows = leading.iter().fold(1_usize, |rows, &size| rows.saturating_mul(size));
+    if strides.is_empty() || rows == 0 || cols == 0 {
+        return Some([rows, cols, cols]);
+    } else if cols > 1 && strides[leading.len()] != 1 {
+        return None;
+    }
+    let mut steps = leading.iter().zip(strides).rev().filter(|(size, _)| **size > 1).peekable();
+    let stride = steps.peek().map_or(Some(cols), |(_, stride)| usize::try_from(**stride).ok())?;
+    steps.try_fold(stride as i64, |expected, (&size, &found)| {
+        (found == expected).then(|| found.saturating_mul(size as i64))
+    })?;
+    (stride >= cols).then_some([rows, cols, stride])
+}
+
+/// Memory of ours, for PyTorch or NumPy to adopt.
+#[pyclass(frozen, module = "moeity")]
+pub struct Exported {
+    owner: Py<PyAny>,
+    address: u64,
+    dtype: DType,
+    device: Device,
+    /// The shape and the strides. A vector has only the second of each.
+    layout: [i64; 4],
+    is_vector: bool,
+}
+
+impl Exported {
+    /// `owner` keeps the view's memory.
+    pub fn new(owner: Py<PyAny>, device: Device, view: View<'_>, is_vector: bool) -> Self {
+        let layout = [view.rows(), view.cols(), view.row_stride(), 1].map(|number| number as i64);
+        Self { owner, address: view.address(), dtype: view.dtype(), device, layout, is_vector }
+    }
+}
+
+/// What a capsule points to. `managed` is first, so the two have one address.
+#[repr(C)]
+struct Parcel<M> {
+    managed: M,
+    layout: [i64; 4],
+    owner: Py<PyAny>,
+}
+
+unsafe extern "C" fn delete<M>(managed: *mut M) {
+    // SAFETY: `capsule` boxed it, and DLPack calls a deleter once.
+    let parcel = unsafe { Box::from_raw(managed.cast::<Parcel<M>>()) };
+    // Attached, the owner goes now instead of at our next call.
+    Python::try_attach(|_| drop(parcel));
+}
+
+/// A consumer renames the capsule, and then calls the deleter itself.
+unsafe extern "C" fn delete_unless_consumed(capsule: *mut ffi::PyObject) {
+    // SAFETY: Python calls this with a live capsule of ours, whose name says what it holds.
+    unsafe {
+        let held = |name: &CStr| {
+            (ffi::PyCapsule_IsValid(capsule, name.as_ptr()) == 1)
+                .then(|| ffi::PyCapsule_GetPointer(capsule, name.as_ptr()))
+        };
+        held(VERSIONED).into_iter().for_each(|pointer| delete::<Versioned>(pointer.cast()));
+        held(UNVERSIONED).into_iter().for_each(|pointer| delete::<Unversioned>(pointer.cast()));
+    }
+}
+
+impl Exported {
+    fn capsule<'py, M>(
+        &self,
+        py: Python<'py>,
+        name: &'static CStr,
+        manage: impl FnOnce(Tensor) -> M,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let parcel = Box::into_raw(Box::<Parcel<M>>::new_uninit()).cast::<Parcel<M>>();
+        // SAFETY: the parcel is written whole, stays where it is, and is freed by the deleter.
+        unsafe {
+            let shape = (&raw const (*parcel).layout).cast::<i64>().add(self.is_vector.into());
+            let tensor = Tensor {
+                data: self.address as *mut c_void,
+                device: self.device,
+                dimensions: if self.is_vector { 1 } else { 2 },
+                code: describe(self.dtype).0,
+                bits: 8 * self.dtype.size() as u8,
+                lanes: 1,
+                shape,
+                strides: shape.add(2),
+                byte_offset: 0,
+            };
+            parcel.write(Parcel {
+                managed: manage(tensor),
+                layout: self.layout,
+                owner: self.owner.clone_ref(py),
+            });
+            Bound::from_owned_ptr_or_err(
+                py,
+                ffi::PyCapsule_New(parcel.cast(), name.as_ptr(), Some(delete_unless_consumed)),
+            )
+        }
+    }
+}
+
+#[pymethods]
+impl Exported {
+    /// The stream is ignored, since the memory is in use on the current one already.
+    #[pyo3(signature = (*, max_version = None, **_others))]
+    fn __dlpack__<'py>(
+        &self,
+        py: Python<'py>,
+        max_version: Option<(u32, u32)>,
+        _others: Option<Bound<'py, pyo3::types::PyDict>>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        match max_version {
+            Some((1.., _)) => self.capsule(py, VERSIONED, |tensor| Versioned {
+                version: [1, 0],
+                context: null_mut(),
+                deleter: delete,
+                flags: 0,
+                tensor,
+            }),
+            _ => self.capsule(py, UNVERSIONED, |tensor| Unversioned {
+                tensor,
+                context: null_mut(),
+                deleter: delete,
+            }),
+        }
+    }
+
+    fn __dlpack_device__(&self) -> (i32, i32) {
+        (self.device.kind, self.device.ordinal)
+    }
+}

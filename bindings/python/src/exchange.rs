@@ -1,0 +1,305 @@
+//! Dispatch and combine between ranks.
+
+use std::time::Duration;
+
+use moeity::collective::{NcclId, nccl};
+use moeity::{CombineInto, Dispatch, Experts, Status, Stream, Transport};
+use pyo3::prelude::*;
+use pyo3::types::PyBytes;
+
+use crate::batch::{Chosen, bundled};
+use crate::call::{Call, Object, With};
+use crate::device::Device;
+use crate::dlpack::dtype_named;
+use crate::error::{Result, invalid};
+use crate::record::{Record, Replicas};
+use crate::spec::{Layout, Spec, layout_or_sorted, scale_layout};
+use crate::stages::{shared_rows, with_status};
+
+/// What all ranks of an exchange agree on.
+#[pyclass(frozen, module = "moeity")]
+pub struct ExchangeSpec(moeity::ExchangeSpec, Transport);
+
+#[pymethods]
+impl ExchangeSpec {
+    #[new]
+    #[pyo3(signature = (
+        spec, ranks, max_tokens, hidden, dtype, *, transport = "processes", capacity = None, max_rounds = None,
+        layout = None, expert_slots = None, by_token = false, pre_reduced = false, weights_applied = false,
+        quantize = None, scale_layout = "row_major", deadline = 60.0
+    ))]
+    fn new(
+        spec: &Spec,
+        ranks: usize,
+        max_tokens: usize,
+        hidden: usize,
+        dtype: Object<'_>,
+        transport: &str,
+        capacity: Option<usize>,
+        max_rounds: Option<usize>,
+        layout: Option<&Layout>,
+        expert_slots: Option<usize>,
+        by_token: bool,
+        pre_reduced: bool,
+        weights_applied: bool,
+        quantize: Option<Object<'_>>,
+        scale_layout: &str,
+        deadline: f64,
+    ) -> Result<Self> {
+        use moeity::ExchangeSpec as Ours;
+        let transport = match transport {
+            "threads" => Transport::Threads,
+            "processes" => Transport::Processes,
+            "nccl" => Transport::Collective,
+            "nccl_padded" => Transport::PaddedCollective,
+            _ => {
+                return Err(invalid(
+                    "transport",
+                    format!("is {transport:?}, not threads, processes, nccl or nccl_padded"),
+                ));
+            }
+        };
+        let deadline = Duration::try_from_secs_f64(deadline)
+            .map_err(|_| invalid("deadline", "must be a positive number of seconds"))?;
+        let (quantize, scales) = (
+            quantize.map(|it| dtype_named("quantize", &it)).transpose()?,
+            self::scale_layout(scale_layout)?,
+        );
+        let spec = Ours::new(&spec.0, ranks, max_tokens, hidden, dtype_named("dtype", &dtype)?)
+            .transport(transport)
+            .layout(layout_or_sorted(layout))
+            .deadline(deadline)
+            .with(capacity, Ours::capacity)
+            .with(max_rounds, Ours::max_rounds)
+            .with(expert_slots, Ours::expert_slots)
+            .with(quantize, |spec, dtype| spec.quantize(dtype, scales))
+            .when(by_token, Ours::by_token)
+            .when(pre_reduced, Ours::pre_reduced)
+            .when(weights_applied, Ours::weights_applied);
+        Ok(spec.size().map(|_| Self(spec, transport))?)
+    }
+
+    /// The experts that `rank` holds, or its slots if there is a placement.
+    fn experts_of<'py>(&self, py: Python<'py>, rank: usize) -> PyResult<Object<'py>> {
+        let run = self.0.experts_of(rank);
+        Ok(pyo3::types::PyRange::new(py, run.start as isize, run.end as isize)?.into_any())
+    }
+
+    #[getter]
+    fn ranks(&self) -> usize {
+        self.0.ranks()
+    }
+
+    /// Whether the transport is NCCL or RCCL.
+    #[getter]
+    fn is_collective(&self) -> bool {
+        !matches!(self.1, Transport::Threads | Transport::Processes)
+    }
+
+    /// What each rank allocates.
+    #[getter]
+    fn total_bytes(&self) -> Result<usize> {
+        Ok(self.0.size()?.total_bytes)
+    }
+}
+
+/// One rank of an exchange over peer memory, before it knows the others.
+#[pyclass(module = "moeity")]
+pub struct Endpoint {
+    endpoint: Option<moeity::Endpoint>,
+    device: Device,
+    /// What the other ranks need of this one.
+    #[pyo3(get)]
+    address: Py<PyBytes>,
+}
+
+#[pymethods]
+impl Endpoint {
+    #[new]
+    #[pyo3(signature = (spec, rank, device = None))]
+    fn new(
+        py: Python<'_>,
+        spec: &ExchangeSpec,
+        rank: usize,
+        device: Option<Object<'_>>,
+    ) -> Result<Self> {
+        let device = Device::named(device.as_ref())?;
+        let stream = device.stream(py)?;
+        let endpoint = py.detach(|| moeity::Endpoint::new(&stream, &spec.0, rank))?;
+        Ok(Self {
+            address: PyBytes::new(py, endpoint.address()).unbind(),
+            endpoint: Some(endpoint),
+            device,
+        })
+    }
+
+    /// Joins the ranks whose addresses these are, in rank order.
+    fn connect(&mut self, py: Python<'_>, addresses: Vec<Vec<u8>>) -> Result<Exchange> {
+        let endpoint =
+            self.endpoint.take().ok_or_else(|| invalid("endpoint", "is connected already"))?;
+        Exchange::new(py, py.detach(|| endpoint.connect(&addresses))?, self.device)
+    }
+}
+
+/// Starts an NCCL or RCCL group. One rank calls this, and hands the bytes to all.
+#[pyfunction]
+pub fn nccl_id(device: Object<'_>) -> Result<Vec<u8>> {
+    Ok(NcclId::new(&Device::named(Some(&device))?.backend()?)?.0.into())
+}
+
+/// One rank's end of an all-to-all.
+#[pyclass(module = "moeity")]
+pub struct Exchange {
+    pub holder: Holder,
+    pub device: Device,
+    pub status: Status,
+}
+
+/// An exchange moves into a layer when the first `Layer` is made over it.
+pub struct Holder {
+    alone: Option<moeity::Exchange>,
+    layer: Option<moeity::Layer>,
+}
+
+impl Holder {
+    pub fn exchange(&mut self) -> moeity::Result<&mut moeity::Exchange> {
+        let held = self.alone.as_mut().or(self.layer.as_mut().and_then(moeity::Layer::exchange));
+        held.ok_or_else(ended)
+    }
+
+    pub fn layer(&mut self, stream: &Stream) -> moeity::Result<&mut moeity::Layer> {
+        if let Some(exchange) = self.alone.take() {
+            self.layer = Some(moeity::Layer::parallel(stream, exchange)?);
+        }
+        self.layer.as_mut().ok_or_else(ended)
+    }
+}
+
+fn ended() -> moeity::Error {
+    moeity::Error::invalid("exchange", "has ended, since no layer could be made over it")
+}
+
+impl Exchange {
+    fn new(py: Python<'_>, exchange: moeity::Exchange, device: Device) -> Result<Self> {
+        let holder = Holder { alone: Some(exchange), layer: None };
+        Ok(Self { holder, device, status: Status::new(&device.stream(py)?)? })
+    }
+}
+
+fn step(
+    exchange: &mut moeity::Exchange,
+    stream: &Stream,
+    dispatch: Dispatch<'_>,
+    experts: &mut Chosen<'_>,
+    into: CombineInto<'_>,
+) -> moeity::Result<()> {
+    let by_token = exchange.spec().is_by_token();
+    let mut step = exchange.dispatch(stream, dispatch)?;
+    while let Some(mut round) = step.next_round()? {
+        if by_token {
+            experts.run_tokens(round.tokens()?)
+        } else {
+            experts.run(stream, round.batch()?)
+        }?;
+        round.send_back()?;
+    }
+    step.combine(into).map(drop)
+}
+
+#[pymethods]
+impl Exchange {
+    /// Joins the NCCL or RCCL group `id`. All ranks call this together.
+    #[staticmethod]
+    fn over_nccl(
+        py: Python<'_>,
+        spec: &ExchangeSpec,
+        rank: usize,
+        id: &[u8],
+        device: Object<'_>,
+    ) -> Result<Self> {
+        let id = NcclId(id.try_into().map_err(|_| invalid("id", "is not from nccl_id"))?);
+        let device = Device::named(Some(&device))?;
+        let stream = device.stream(py)?;
+        let join = || {
+            moeity::Exchange::over(
+                &stream,
+                &spec.0,
+                &nccl(stream.backend(), &id, rank, spec.0.ranks())?,
+            )
+        };
+        Self::new(py, py.detach(join)?, device)
+    }
+
+    /// Sends tokens to their experts, runs `experts` on what arrives, and sums what comes back.
+    #[pyo3(signature = (
+        hidden, ids, weights, experts, *, shared = None, shared_gate = None, replicas = None, layer = 0,
+        record = None, out = None
+    ))]
+    fn forward<'py>(
+        this: &Bound<'py, Self>,
+        hidden: Object<'py>,
+        ids: Object<'py>,
+        weights: Object<'py>,
+        experts: Object<'py>,
+        shared: Option<Object<'py>>,
+        shared_gate: Option<Object<'py>>,
+        replicas: Option<PyRef<'py, Replicas>>,
+        layer: usize,
+        record: Option<&Record>,
+        out: Option<Object<'py>>,
+    ) -> Result<Object<'py>> {
+        let (call, mut ours) =
+            (Call::new("hidden", &hidden)?, this.try_borrow_mut().map_err(PyErr::from)?);
+        call.admit("exchange", ours.device)?;
+        let (rows, recorder) = (call.first(), record.map(|it| it.lend(this.py())).transpose()?);
+        let dispatch =
+            Dispatch::new(rows, call.input("ids", &ids)?, call.input("weights", &weights)?)
+                .with(replicas.as_ref(), |dispatch, all| dispatch.replicas(&all.0, layer))
+                .with(recorder.as_ref().map(|lent| lent.record()), Dispatch::record);
+        let Self { holder, status, .. } = &mut *ours;
+        let exchange = holder.exchange()?;
+        let (dtype, _, width) = exchange.spec().largest_batch();
+        let shared = shared_rows(&call, &shared, &shared_gate)?;
+        let (out, view) = call.output("out", out, dtype, &call.dimensions(width))?;
+        let into = CombineInto::new(view).with(shared, CombineInto::shared);
+        let mut mlp = bundled(&call, "experts", &experts, exchange.spec().size()?.batch_rows)?;
+        let mut chosen = Chosen::new(&call, &experts, &mut mlp, this.as_any())?;
+        let done = call.run(|stream| {
+            with_status(stream, status, |status| {
+                step(exchange, stream, dispatch.status(status), &mut chosen, into)
+            })
+        });
+        chosen.explain(done).map(|()| out)
+    }
+
+    /// Waits for the stream, and raises what the device has seen: a lost rank, too many rounds, a bad id.
+    pub fn synchronize(&mut self, py: Python<'_>) -> Result<()> {
+        let stream = self.device.stream(py)?;
+        Ok(py.detach(|| {
+            self.holder.exchange()?.synchronize(&stream).and_then(|()| self.status.check())
+        })?)
+    }
+
+    /// Ends the exchange, so that the other ranks fail at once.
+    fn abandon(&mut self, py: Python<'_>) -> Result<()> {
+        let stream = self.device.stream(py)?;
+        Ok(py.detach(|| self.holder.exchange()?.abandon(&stream))?)
+    }
+
+    #[getter]
+    fn rank(&mut self) -> Result<usize> {
+        Ok(self.holder.exchange()?.rank())
+    }
+
+    /// The rounds of the latest step.
+    #[getter]
+    fn rounds(&mut self) -> Result<usize> {
+        Ok(self.holder.exchange()?.rounds())
+    }
+
+    /// The capacity at which every step so far would have taken one round.
+    #[getter]
+    fn high_water(&mut self) -> Result<usize> {
+        Ok(self.holder.exchange()?.high_water())
+    }
+}

@@ -1,0 +1,183 @@
+//! A whole MoE block in one call.
+
+use moeity::{Forward, Projection, Shape, Status};
+use pyo3::prelude::*;
+
+use crate::batch::{Chosen, bundled};
+use crate::call::{Call, Object, With};
+use crate::device::Device;
+use crate::error::{Result, invalid, wrong_type};
+use crate::exchange::Exchange;
+use crate::profile::Profiler;
+use crate::record::{Record, Replicas};
+use crate::spec::{Layout, Spec, layout_or_sorted};
+use crate::stages::with_status;
+
+/// The workspace of a model's MoE blocks, on one device or over an exchange. It holds no weights.
+#[pyclass(module = "moeity")]
+pub struct Layer(Path);
+
+enum Path {
+    Local {
+        spec: moeity::Spec,
+        layout: moeity::Layout,
+        least_tokens: usize,
+        workspace: Option<Py<Workspace>>,
+    },
+    Parallel(Py<Exchange>),
+}
+
+/// An object of its own, so that arrays of its memory can outlive a layer's growth.
+#[pyclass(module = "moeity")]
+struct Workspace {
+    layer: moeity::Layer,
+    status: Status,
+    device: Device,
+    largest: Shape,
+}
+
+impl Layer {
+    /// The object that holds a layer large enough for the call.
+    fn holder<'py>(&mut self, call: &Call<'py>) -> Result<Object<'py>> {
+        let (py, input) = (call.like.py(), call.first());
+        let (spec, layout, least_tokens, workspace) = match &mut self.0 {
+            Path::Parallel(exchange) => return Ok(exchange.bind(py).clone().into_any()),
+            Path::Local { spec, layout, least_tokens, workspace } => {
+                (&*spec, *layout, *least_tokens, workspace)
+            }
+        };
+        if let Some(present) = workspace.as_ref().map(|it| it.bind(py)) {
+            let Workspace { device, largest: (dtype, tokens, hidden), .. } = *present.borrow();
+            if (device, dtype, hidden) == (call.device, input.dtype(), input.cols())
+                && input.rows() <= tokens
+            {
+                return Ok(present.clone().into_any());
+            }
+        }
+        let largest =
+            (input.dtype(), input.rows().next_multiple_of(64).max(least_tokens), input.cols());
+        let (layer, status) = call.run(|stream| {
+            // The old workspace waits only for the stream that it was made on.
+            stream.synchronize()?;
+            Ok((moeity::Layer::local(stream, spec, layout, largest)?, Status::new(stream)?))
+        })?;
+        let made = Bound::new(py, Workspace { layer, status, device: call.device, largest })?;
+        *workspace = Some(made.clone().unbind());
+        Ok(made.into_any())
+    }
+}
+
+#[pymethods]
+impl Layer {
+    /// On one device, the workspace starts at `max_tokens` and grows when a batch needs more.
+    #[new]
+    #[pyo3(signature = (spec, layout = None, *, max_tokens = 0))]
+    fn new(spec: &Spec, layout: Option<&Layout>, max_tokens: usize) -> Self {
+        Self(Path::Local {
+            spec: spec.0,
+            layout: layout_or_sorted(layout),
+            least_tokens: max_tokens,
+            workspace: None,
+        })
+    }
+
+    /// One rank of a layer whose experts are spread over `exchange`, which receives by expert.
+    #[staticmethod]
+    fn parallel(exchange: Bound<'_, Exchange>) -> Result<Self> {
+        let (py, mut ours) = (exchange.py(), exchange.try_borrow_mut().map_err(PyErr::from)?);
+        let (stream, holder) = (ours.device.stream(py)?, &mut ours.holder);
+        if holder.exchange()?.spec().is_by_token() {
+            return Err(invalid(
+                "exchange",
+                "receives by token, but a layer's experts take rows by expert",
+            ));
+        }
+        py.detach(|| holder.layer(&stream).map(drop))?;
+        Ok(Self(Path::Parallel(exchange.clone().unbind())))
+    }
+
+    /// Routes `hidden` by its products with `gate`, [experts, hidden], and runs the block.
+    #[pyo3(signature = (
+        hidden, gate, experts, *, bias = None, shared = None, shared_gate = None, expert_map = None,
+        replicas = None, layer = 0, record = None, profiler = None, out = None
+    ))]
+    fn forward<'py>(
+        &mut self,
+        hidden: Object<'py>,
+        gate: Object<'py>,
+        experts: Object<'py>,
+        bias: Option<Object<'py>>,
+        shared: Option<Object<'py>>,
+        shared_gate: Option<Object<'py>>,
+        expert_map: Option<Object<'py>>,
+        replicas: Option<PyRef<'py, Replicas>>,
+        layer: usize,
+        record: Option<&Record>,
+        mut profiler: Option<PyRefMut<'py, Profiler>>,
+        out: Option<Object<'py>>,
+    ) -> Result<Object<'py>> {
+        let call = Call::new("hidden", &hidden)?;
+        let (input, holder) = (call.first(), self.holder(&call)?);
+        let (mut exchange, mut workspace);
+        let (ours, status) = if let Ok(parallel) = holder.cast::<Exchange>() {
+            exchange = parallel.try_borrow_mut().map_err(PyErr::from)?;
+            call.admit("exchange", exchange.device)?;
+            let Exchange { holder, status, .. } = &mut *exchange;
+            (holder.layer(&call.stream)?, &*status)
+        } else {
+            workspace = holder.cast::<Workspace>().map_err(PyErr::from)?.borrow_mut();
+            let Workspace { layer, status, .. } = &mut *workspace;
+            (layer, &*status)
+        };
+
+        let (gate, shared_gate) =
+            (call.input("gate", &gate)?, call.optional("shared_gate", &shared_gate)?);
+        let (bias, expert_map) =
+            (call.optional("bias", &bias)?, call.optional("expert_map", &expert_map)?);
+        let (out, view) = call.output("out", out, input.dtype(), &call.dimensions(input.cols()))?;
+        let shared = shared.map(|it| {
+            bundled(&call, "shared", &it, input.rows())?
+                .ok_or_else(|| wrong_type("shared", "must be a GatedMlp"))
+        });
+        let (mut shared, mut mlp) =
+            (shared.transpose()?, bundled(&call, "experts", &experts, ours.max_rows()?)?);
+        let mut chosen = Chosen::new(&call, &experts, &mut mlp, &holder)?;
+        let recorder = record.map(|it| it.lend(hidden.py())).transpose()?;
+        let (shared, replicas) =
+            (shared.as_mut().map(|it| &mut it.mlp), replicas.as_ref().map(|it| &it.0));
+        let (record, profiler) =
+            (recorder.as_ref().map(|lent| lent.record()), profiler.as_mut().map(|it| it.get()));
+        let done = call.run(|stream| {
+            let project = |weight| Projection::new(stream.backend(), weight);
+            let (gate, shared_gate) = (project(gate)?, shared_gate.map(project).transpose()?);
+            with_status(stream, status, |status| {
+                let pass = Forward::new(input, &gate, view)
+                    .status(status)
+                    .with(bias, Forward::bias)
+                    .with(shared, Forward::shared)
+                    .with(shared_gate.as_ref(), Forward::shared_gate)
+                    .with(expert_map, Forward::expert_map)
+                    .with(replicas, |pass, all| pass.replicas(all, layer))
+                    .with(record, Forward::record)
+                    .with(profiler, |pass, profiler| pass.profile(profiler, layer));
+                ours.forward(stream, pass, &mut chosen)
+            })
+        });
+        chosen.explain(done).map(|()| out)
+    }
+
+    /// Waits for the stream, and raises what only the device could see.
+    fn check(&self, py: Python<'_>) -> Result<()> {
+        match &self.0 {
+            Path::Parallel(exchange) => {
+                exchange.try_borrow_mut(py).map_err(PyErr::from)?.synchronize(py)
+            }
+            Path::Local { workspace: None, .. } => Ok(()),
+            Path::Local { workspace: Some(workspace), .. } => {
+                let Workspace { status, device, .. } = &mut *workspace.borrow_mut(py);
+                let stream = device.stream(py)?;
+                Ok(py.detach(|| stream.synchronize().and_then(|()| status.check()))?)
+            }
+        }
+    }
+}

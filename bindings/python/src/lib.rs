@@ -1,0 +1,36 @@
+//! The native half of the Python package. `_native.pyi` has its types, and `docs/python.md` is the manual.
+
+mod batch;
+mod call;
+mod device;
+mod dlpack;
+mod error;
+mod exchange;
+mod experts;
+mod layer;
+mod plan;
+mod profile;
+mod record;
+mod spec;
+mod stages;
+
+#[pyo3::pymodule]
+mod _native {
+    #[pymodule_export]
+    use crate::{
+        device::set_num_threads,
+        error::{PeerLostError, TooManyRoundsError},
+        exchange::{Endpoint, Exchange, ExchangeSpec, nccl_id},
+        experts::GatedMlp,
+        layer::Layer,
+        plan::{Placement, Plan, Planner, copies},
+        profile::{Profiler, Trace},
+        record::{Record, Recorder, Recording, Replicas},
+        spec::{Layout, Spec},
+        stages::Moe,
+    };
+
+    #[pymodule_export]
+    #[expect(non_upper_case_globals, reason = "Python's name for it")]
+    const __version__: &str = env!("CARGO_PKG_VERSION");
+}

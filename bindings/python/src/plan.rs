@@ -1,0 +1,154 @@
+//! Placements, and the planner.
+
+use std::path::PathBuf;
+
+use moeity::Topology;
+use moeity::balance::{self, Dispatch, Load, Location};
+use pyo3::prelude::*;
+
+use crate::call::{Object, With};
+use crate::device::arrays;
+use crate::error::{Result, invalid};
+use crate::record::table;
+
+/// The rows, the columns and the values of any table of numbers.
+fn numbers(argument: &'static str, object: &Object<'_>) -> Result<(usize, usize, Vec<f64>)> {
+    let (rows, cols, bytes): (_, _, Vec<u8>) =
+        arrays(object.py())?.call_method1("numbers", (argument, object))?.extract()?;
+    Ok((rows, cols, bytemuck::pod_collect_to_vec(&bytes)))
+}
+
+fn load_of(object: &Object<'_>) -> Result<Load> {
+    let (layers, experts, values) = numbers("load", object)?;
+    Ok(Load::new(layers, experts, values)?)
+}
+
+/// Which expert each slot of each layer holds.
+#[pyclass(frozen, eq, module = "moeity")]
+#[derive(PartialEq)]
+pub struct Placement(pub moeity::Placement);
+
+#[pymethods]
+impl Placement {
+    /// Takes `table`, [layers, slots], whose slots `ranks` ranks share evenly.
+    #[new]
+    #[pyo3(signature = (table, experts, ranks, nodes = 1))]
+    fn new(table: Object<'_>, experts: usize, ranks: usize, nodes: usize) -> Result<Self> {
+        let (_, slots, values) = numbers("table", &table)?;
+        if let Some(value) = values.iter().find(|&&value| f64::from(value as u32) != value) {
+            return Err(invalid("table", format!("has {value}, which is no expert")));
+        }
+        let table = values.into_iter().map(|value| value as u32).collect();
+        Ok(Self(moeity::Placement::new(
+            Topology::new(ranks, slots)?.on_nodes(nodes)?,
+            experts,
+            table,
+        )?))
+    }
+
+    /// Expert s mod `experts` in slot s of every layer.
+    #[staticmethod]
+    #[pyo3(signature = (layers, experts, ranks, slots, nodes = 1))]
+    fn trivial(
+        layers: usize,
+        experts: usize,
+        ranks: usize,
+        slots: usize,
+        nodes: usize,
+    ) -> Result<Self> {
+        Ok(Self(moeity::Placement::trivial(
+            Topology::new(ranks, slots)?.on_nodes(nodes)?,
+            layers,
+            experts,
+        )?))
+    }
+
+    /// Reads a file that `moeity plan` wrote, for `ranks` ranks on one node.
+    #[staticmethod]
+    fn load(path: PathBuf, ranks: usize) -> Result<Self> {
+        Ok(Self(moeity_formats::read_placement(path, ranks, None)?))
+    }
+
+    /// The expert in each slot, [layers, slots].
+    #[getter]
+    fn table<'py>(&self, py: Python<'py>) -> PyResult<Object<'py>> {
+        let values: Vec<i64> = self.0.rows().flatten().map(|&expert| expert.into()).collect();
+        table(py, &values, "int64", self.0.topology().slots())
+    }
+}
+
+/// A placement, and what it is worth.
+#[pyclass(frozen, get_all, module = "moeity")]
+pub struct Plan {
+    placement: Py<Placement>,
+    imbalance: f64,
+    lower_bound: f64,
+    moves: usize,
+}
+
+/// Places experts on ranks. The same input gives the same plan on every machine.
+#[pyclass(frozen, module = "moeity")]
+pub struct Planner(balance::Planner);
+
+#[pymethods]
+impl Planner {
+    #[new]
+    #[pyo3(signature = (ranks, slots, *, nodes = 1, groups = None, dispatch = "even", max_moves = None))]
+    fn new(
+        ranks: usize,
+        slots: usize,
+        nodes: usize,
+        groups: Option<usize>,
+        dispatch: &str,
+        max_moves: Option<usize>,
+    ) -> Result<Self> {
+        let dispatch = match dispatch {
+            "even" => Dispatch::Even,
+            "sglang-static" => Dispatch::SglangStatic,
+            _ => {
+                return Err(invalid(
+                    "dispatch",
+                    format!("is {dispatch:?}, not even or sglang-static"),
+                ));
+            }
+        };
+        let planner =
+            balance::Planner::new(Topology::new(ranks, slots)?.on_nodes(nodes)?).dispatch(dispatch);
+        Ok(Self(
+            planner
+                .with(groups, balance::Planner::groups)
+                .with(max_moves, balance::Planner::max_moves),
+        ))
+    }
+
+    /// Plans for `load`, [layers, experts]: afresh, or by moving little from `current`.
+    #[pyo3(signature = (load, current = None))]
+    fn plan(&self, load: Object<'_>, current: Option<&Placement>) -> Result<Plan> {
+        let (py, load) = (load.py(), load_of(&load)?);
+        let plan = py.detach(|| {
+            current.map_or_else(|| self.0.plan(&load), |current| self.0.replan(&load, &current.0))
+        })?;
+        let balance::Plan { placement, imbalance, lower_bound, moves, .. } = plan;
+        Ok(Plan { placement: Py::new(py, Placement(placement))?, imbalance, lower_bound, moves })
+    }
+
+    /// The busiest rank's load over the mean, averaged over the layers that have load.
+    fn imbalance(&self, load: Object<'_>, placement: &Placement) -> Result<f64> {
+        Ok(self.0.imbalance(&load_of(&load)?, &placement.0)?)
+    }
+}
+
+/// A rank, and a slot of all ranks' or `None` for the rank's spare buffer.
+type Place = (usize, Option<usize>);
+
+/// The copies of weights that turn `old` into `new`, in order: layer, expert, from and to.
+#[pyfunction]
+pub fn copies(old: &Placement, new: &Placement) -> Result<Vec<(usize, usize, Place, Place)>> {
+    let place = |at: Location| {
+        (at.rank(new.0.topology()), if let Location::Slot(slot) = at { Some(slot) } else { None })
+    };
+    Ok(balance::copies(&old.0, &new.0)?
+        .iter()
+        .map(|it| (it.layer, it.expert, place(it.from), place(it.to)))
+        .collect())
+}

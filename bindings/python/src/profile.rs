@@ -1,0 +1,164 @@
+//! The profiler.
+
+use std::sync::{Mutex, PoisonError};
+
+use moeity::profile::{self, Options, Scope};
+use pyo3::prelude::*;
+use pyo3::types::PyDict;
+
+use crate::call::{Object, With};
+use crate::device::Device;
+use crate::error::Result;
+use crate::record::pass_kind;
+
+/// Times one stream's steps and spans on the device's clock. It is off until `start` or MOEITY_PROFILE.
+#[pyclass(module = "moeity")]
+pub struct Profiler {
+    /// Only ever reached by `&mut`; the mutex is what lets Python share the object.
+    profiler: Mutex<profile::Profiler>,
+    device: Device,
+}
+
+impl Profiler {
+    pub fn get(&mut self) -> &mut profile::Profiler {
+        self.profiler.get_mut().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn on_stream<T>(
+        &mut self,
+        py: Python<'_>,
+        work: impl FnOnce(&profile::Profiler, &moeity::Stream) -> moeity::Result<T>,
+    ) -> Result<T> {
+        let stream = self.device.stream(py)?;
+        Ok(work(self.get(), &stream)?)
+    }
+
+    fn waiting<T: Send>(
+        &mut self,
+        py: Python<'_>,
+        work: fn(&profile::Profiler, &moeity::Stream) -> moeity::Result<T>,
+    ) -> Result<T> {
+        let stream = self.device.stream(py)?;
+        Ok(py.detach(|| work(self.get(), &stream))?)
+    }
+}
+
+/// Ends a step or a span when its `with` block does.
+#[pyclass(frozen, module = "moeity")]
+struct Open {
+    profiler: Py<Profiler>,
+    is_step: bool,
+}
+
+#[pymethods]
+impl Open {
+    fn __enter__(&self) {}
+
+    #[pyo3(signature = (*_exception))]
+    fn __exit__(&self, py: Python<'_>, _exception: Bound<'_, pyo3::types::PyTuple>) -> Result<()> {
+        let end = if self.is_step { profile::Profiler::end_step } else { profile::Profiler::end };
+        self.profiler.bind(py).try_borrow_mut().map_err(PyErr::from)?.on_stream(py, end)
+    }
+}
+
+#[pymethods]
+impl Profiler {
+    #[new]
+    #[pyo3(signature = (*, rank = 0, ranks = 1, capacity = None, device = None))]
+    fn new(
+        py: Python<'_>,
+        rank: usize,
+        ranks: usize,
+        capacity: Option<usize>,
+        device: Option<Object<'_>>,
+    ) -> Result<Self> {
+        let (device, options) = (
+            Device::named(device.as_ref())?,
+            capacity.into_iter().fold(Options::new().rank(rank, ranks), Options::capacity),
+        );
+        Ok(Self {
+            profiler: Mutex::new(profile::Profiler::new(&device.stream(py)?, options)?),
+            device,
+        })
+    }
+
+    /// Opens a window, written as MOEITY_PROFILE is. By default every step is kept for `collect`.
+    #[pyo3(signature = (window = ""))]
+    fn start(&mut self, window: &str) -> Result<()> {
+        Ok(self.get().control().start(window.parse()?)?)
+    }
+
+    /// Ends the window, and waits until its output is written.
+    fn finish(&mut self, py: Python<'_>) -> Result<()> {
+        self.waiting(py, profile::Profiler::finish)
+    }
+
+    /// Begins a step, for a `with` block.
+    #[pyo3(signature = (kind = None))]
+    fn step(mut this: PyRefMut<'_, Self>, py: Python<'_>, kind: Option<&str>) -> Result<Open> {
+        let kind = pass_kind(kind)?;
+        this.on_stream(py, |profiler, stream| profiler.begin_step(stream, kind))?;
+        Ok(Open { profiler: this.into(), is_step: true })
+    }
+
+    /// Begins a span, for a `with` block.
+    #[pyo3(signature = (tag, layer = None))]
+    fn span(
+        mut this: PyRefMut<'_, Self>,
+        py: Python<'_>,
+        tag: &str,
+        layer: Option<usize>,
+    ) -> Result<Open> {
+        this.on_stream(py, |profiler, stream| {
+            profiler.begin(stream, Scope::new(tag).with(layer, Scope::layer))
+        })?;
+        Ok(Open { profiler: this.into(), is_step: false })
+    }
+
+    /// Set it around a graph's capture, so that the graph has the spans.
+    fn set_capturing(&mut self, is_capturing: bool) {
+        self.get().set_capturing(is_capturing);
+    }
+
+    /// Waits, and takes every step that has ended since the last call.
+    fn collect(&mut self, py: Python<'_>) -> Result<Trace> {
+        self.waiting(py, profile::Profiler::collect).map(Trace)
+    }
+}
+
+/// One rank's steps.
+#[pyclass(frozen, module = "moeity")]
+pub struct Trace(profile::Trace);
+
+#[pymethods]
+impl Trace {
+    /// One line for each step, with each tag's time.
+    #[getter]
+    fn lines(&self) -> Vec<String> {
+        self.0.steps.iter().map(ToString::to_string).collect()
+    }
+
+    /// For each tag and layer: the count, and the mean, median, p99 and max in seconds.
+    #[getter]
+    fn statistics<'py>(&self, py: Python<'py>) -> PyResult<Vec<Bound<'py, PyDict>>> {
+        let describe = |it: profile::Statistics| {
+            let fields = PyDict::new(py);
+            fields.set_item("tag", &*it.tag)?;
+            fields.set_item("layer", it.layer)?;
+            fields.set_item("count", it.count)?;
+            for (name, time) in
+                [("mean", it.mean), ("median", it.median), ("p99", it.p99), ("max", it.max)]
+            {
+                fields.set_item(name, time.as_secs_f64())?;
+            }
+            Ok(fields)
+        };
+        self.0.statistics().into_iter().map(describe).collect()
+    }
+
+    /// Spans that found no room.
+    #[getter]
+    fn lost(&self) -> u64 {
+        self.0.lost
+    }
+}
