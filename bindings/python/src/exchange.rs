@@ -1,9 +1,11 @@
 //! Dispatch and combine between ranks.
 
+use std::sync::{Mutex, MutexGuard, TryLockError};
 use std::time::Duration;
 
 use moeity::collective::{NcclId, nccl};
 use moeity::{CombineInto, Dispatch, Experts, Status, Stream, Transport};
+use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
@@ -148,10 +150,16 @@ pub fn nccl_id(device: Object<'_>) -> Result<Vec<u8>> {
 }
 
 /// One rank's end of an all-to-all.
-#[pyclass(module = "moeity")]
+#[pyclass(frozen, module = "moeity")]
 pub struct Exchange {
-    pub holder: Holder,
+    state: Mutex<State>,
     pub device: Device,
+    #[pyo3(get)]
+    rank: usize,
+}
+
+pub struct State {
+    pub holder: Holder,
     pub status: Status,
 }
 
@@ -181,8 +189,20 @@ fn ended() -> moeity::Error {
 
 impl Exchange {
     fn new(py: Python<'_>, exchange: moeity::Exchange, device: Device) -> Result<Self> {
-        let holder = Holder { alone: Some(exchange), layer: None };
-        Ok(Self { holder, device, status: Status::new(&device.stream(py)?)? })
+        let (rank, holder) = (exchange.rank(), Holder { alone: Some(exchange), layer: None });
+        let state = State { holder, status: Status::new(&device.stream(py)?)? };
+        Ok(Self { state: Mutex::new(state), device, rank })
+    }
+
+    /// Never waits, since the holder may be this thread, in the experts' function.
+    pub fn state(&self) -> PyResult<MutexGuard<'_, State>> {
+        match self.state.try_lock() {
+            Ok(state) => Ok(state),
+            Err(TryLockError::Poisoned(state)) => Ok(state.into_inner()),
+            Err(TryLockError::WouldBlock) => {
+                Err(PyRuntimeError::new_err("the exchange is in a step"))
+            }
+        }
     }
 }
 
@@ -248,15 +268,14 @@ impl Exchange {
         record: Option<&Record>,
         out: Option<Object<'py>>,
     ) -> Result<Object<'py>> {
-        let (call, mut ours) =
-            (Call::new("hidden", &hidden)?, this.try_borrow_mut().map_err(PyErr::from)?);
-        call.admit("exchange", ours.device)?;
+        let (call, mut ours) = (Call::new("hidden", &hidden)?, this.get().state()?);
+        call.admit("exchange", this.get().device)?;
         let (rows, recorder) = (call.first(), record.map(|it| it.lend(this.py())).transpose()?);
         let dispatch =
             Dispatch::new(rows, call.input("ids", &ids)?, call.input("weights", &weights)?)
                 .with(replicas.as_ref(), |dispatch, all| dispatch.replicas(&all.0, layer))
                 .with(recorder.as_ref().map(|lent| lent.record()), Dispatch::record);
-        let Self { holder, status, .. } = &mut *ours;
+        let State { holder, status } = &mut *ours;
         let exchange = holder.exchange()?;
         let (dtype, _, width) = exchange.spec().largest_batch();
         let shared = shared_rows(&call, &shared, &shared_gate)?;
@@ -273,33 +292,28 @@ impl Exchange {
     }
 
     /// Waits for the stream, and raises what the device has seen: a lost rank, too many rounds, a bad id.
-    pub fn synchronize(&mut self, py: Python<'_>) -> Result<()> {
+    pub fn synchronize(&self, py: Python<'_>) -> Result<()> {
         let stream = self.device.stream(py)?;
-        Ok(py.detach(|| {
-            self.holder.exchange()?.synchronize(&stream).and_then(|()| self.status.check())
-        })?)
+        let State { holder, status } = &mut *self.state()?;
+        Ok(py.detach(|| holder.exchange()?.synchronize(&stream).and_then(|()| status.check()))?)
     }
 
     /// Ends the exchange, so that the other ranks fail at once.
-    fn abandon(&mut self, py: Python<'_>) -> Result<()> {
+    fn abandon(&self, py: Python<'_>) -> Result<()> {
         let stream = self.device.stream(py)?;
-        Ok(py.detach(|| self.holder.exchange()?.abandon(&stream))?)
-    }
-
-    #[getter]
-    fn rank(&mut self) -> Result<usize> {
-        Ok(self.holder.exchange()?.rank())
+        let State { holder, .. } = &mut *self.state()?;
+        Ok(py.detach(|| holder.exchange()?.abandon(&stream))?)
     }
 
     /// The rounds of the latest step.
     #[getter]
-    fn rounds(&mut self) -> Result<usize> {
-        Ok(self.holder.exchange()?.rounds())
+    fn rounds(&self) -> Result<usize> {
+        Ok(self.state()?.holder.exchange()?.rounds())
     }
 
     /// The capacity at which every step so far would have taken one round.
     #[getter]
-    fn high_water(&mut self) -> Result<usize> {
-        Ok(self.holder.exchange()?.high_water())
+    fn high_water(&self) -> Result<usize> {
+        Ok(self.state()?.holder.exchange()?.high_water())
     }
 }

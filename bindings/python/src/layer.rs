@@ -7,7 +7,7 @@ use crate::batch::{Chosen, bundled};
 use crate::call::{Call, Object, With};
 use crate::device::Device;
 use crate::error::{Result, invalid, wrong_type};
-use crate::exchange::Exchange;
+use crate::exchange::{Exchange, State};
 use crate::profile::Profiler;
 use crate::record::{Record, Replicas};
 use crate::spec::{Layout, Spec, layout_or_sorted};
@@ -84,8 +84,8 @@ impl Layer {
     /// One rank of a layer whose experts are spread over `exchange`, which receives by expert.
     #[staticmethod]
     fn parallel(exchange: Bound<'_, Exchange>) -> Result<Self> {
-        let (py, mut ours) = (exchange.py(), exchange.try_borrow_mut().map_err(PyErr::from)?);
-        let (stream, holder) = (ours.device.stream(py)?, &mut ours.holder);
+        let (py, mut ours) = (exchange.py(), exchange.get().state()?);
+        let (stream, holder) = (exchange.get().device.stream(py)?, &mut ours.holder);
         if holder.exchange()?.spec().is_by_token() {
             return Err(invalid(
                 "exchange",
@@ -120,9 +120,9 @@ impl Layer {
         let (input, holder) = (call.first(), self.holder(&call)?);
         let (mut exchange, mut workspace);
         let (ours, status) = if let Ok(parallel) = holder.cast::<Exchange>() {
-            exchange = parallel.try_borrow_mut().map_err(PyErr::from)?;
-            call.admit("exchange", exchange.device)?;
-            let Exchange { holder, status, .. } = &mut *exchange;
+            exchange = parallel.get().state()?;
+            call.admit("exchange", parallel.get().device)?;
+            let State { holder, status } = &mut *exchange;
             (holder.layer(&call.stream)?, &*status)
         } else {
             workspace = holder.cast::<Workspace>().map_err(PyErr::from)?.borrow_mut();
@@ -169,9 +169,7 @@ impl Layer {
     /// Waits for the stream, and raises what only the device could see.
     fn check(&self, py: Python<'_>) -> Result<()> {
         match &self.0 {
-            Path::Parallel(exchange) => {
-                exchange.try_borrow_mut(py).map_err(PyErr::from)?.synchronize(py)
-            }
+            Path::Parallel(exchange) => exchange.get().synchronize(py),
             Path::Local { workspace: None, .. } => Ok(()),
             Path::Local { workspace: Some(workspace), .. } => {
                 let Workspace { status, device, .. } = &mut *workspace.borrow_mut(py);

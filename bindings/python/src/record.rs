@@ -95,12 +95,12 @@ impl Recorder {
     #[pyo3(signature = (exchange, layers, *, passes = 1000, tokens = 0))]
     fn for_exchange(
         py: Python<'_>,
-        exchange: &mut Exchange,
+        exchange: &Exchange,
         layers: usize,
         passes: usize,
         tokens: usize,
     ) -> Result<Self> {
-        let sizes = RecorderSpec::for_exchange(exchange.holder.exchange()?, layers)
+        let sizes = RecorderSpec::for_exchange(exchange.state()?.holder.exchange()?, layers)
             .passes(passes)
             .tokens(tokens);
         Ok(Self(moeity::Recorder::new(&exchange.device.stream(py)?, &sizes)?))

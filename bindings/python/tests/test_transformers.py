@@ -7,7 +7,7 @@ from moeity.distributed import connect, merged
 from moeity.transformers import MODEL_TYPES, swap_moe_blocks
 from transformers import AutoModelForCausalLM
 
-PROMPTS = torch.arange(24).view(2, 12) * 5 % 61
+PROMPTS = torch.arange(24).view(2, 12) * 5 % 16
 
 
 def load(name):

@@ -52,17 +52,17 @@ class _Block(nn.Module):
         gate_up, down = parts["experts"].gate_up_proj.detach(), parts["experts"].down_proj.detach()
         if self._address == gate_up.data_ptr():
             return
-        first = self._first[0]
+        first, (gate, up) = self._first[0], gate_up.chunk(2, dim=1)
         sibling = None if first is self or first._address is None else first._routed
-        self._routed: GatedMlp = GatedMlp(*gate_up.chunk(2, dim=1), down, sibling=sibling)
+        self._routed: GatedMlp = GatedMlp(gate, up, down, sibling=sibling)
         router = parts.get("gate") or parts["router"]
         self._gate = router.weight.detach()
         self._options = {"bias": getattr(router, "e_score_correction_bias", None)}
         shared = parts.get("shared_experts") or parts.get("shared_expert")
         if shared is not None and shared.gate_proj.weight.numel() > 0:
             linears = shared.gate_proj, shared.up_proj, shared.down_proj
-            weights = ([linear.weight.detach()] for linear in linears)
-            self._options["shared"] = GatedMlp(*weights, sibling=self._routed)
+            gate, up, down = ([linear.weight.detach()] for linear in linears)
+            self._options["shared"] = GatedMlp(gate, up, down, sibling=self._routed)
             if "shared_expert_gate" in parts:
                 self._options["shared_gate"] = parts["shared_expert_gate"].weight.detach()
         self._address = gate_up.data_ptr()
