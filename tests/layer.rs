@@ -152,6 +152,37 @@ fn a_pass_that_does_not_fit_is_refused() {
     assert!(matches!(pass((DType::F32, 4, 8)), Err(Error::Shape { argument: "input", .. })));
     assert!(matches!(pass((DType::I32, 4, HIDDEN)), Err(Error::DType { argument: "largest", .. })));
     assert!(matches!(pass((DType::F32, usize::MAX, HIDDEN)), Err(Error::Limit { .. })));
+    let mut fewer = Layer::local(
+        stream,
+        &Spec::new(7, 2).router(moeity::Router::softmax()),
+        Layout::sorted(),
+        LARGEST,
+    )
+    .unwrap();
+    assert!(matches!(
+        block.pass(stream, &mut fewer, &mut [0.0; HIDDEN]),
+        Err(Error::Shape { argument: "gate", .. })
+    ));
     let error = Layer::local(stream, &Spec::new(8, 2), Layout::sorted(), LARGEST).unwrap_err();
     assert_eq!(error.to_string(), "`spec` has no router");
+}
+
+#[test]
+fn a_graph_outlives_the_growth_of_its_experts_scratch() {
+    use moeity::{Buffer, GatedMlp, MlpWeights};
+    use moeity_sim::{Lanes, Simulator};
+
+    let stream = &Simulator::new(Lanes::ThirtyTwo).backend().stream().unwrap();
+    let (ones, mut output) =
+        (Buffer::from_slice(stream, &[1.0_f32; 64]).unwrap(), Buffer::new(stream, 256).unwrap());
+    let square = ones.view(DType::F32, 8, 8).unwrap();
+    let mut first = GatedMlp::new(stream, &[MlpWeights::new(square, square, square)], 8).unwrap();
+    // SAFETY: all that the graph uses is dropped after it.
+    let mut graph = unsafe {
+        stream.capture(|| first.run_dense(stream, square, output.view_mut(DType::F32, 8, 8)?))
+    }
+    .unwrap();
+    first.sibling(&[MlpWeights::new(square, square, square)]).unwrap().reserve(4096).unwrap();
+    graph.replay().unwrap();
+    assert!(output.to_vec::<f32>().unwrap().iter().all(|x| (x - 511.83).abs() < 0.01));
 }

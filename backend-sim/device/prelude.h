@@ -163,6 +163,15 @@ MO_SIM_UNWATCHED u64 clock_ticks() {
     return block->clock;
 }
 
+// The clock above is for deadlines, and stands still while a kernel works. Marks take the host's.
+extern "C" int clock_gettime(int clock, long* seconds_and_nanoseconds);
+inline u64 mark_ticks() {
+    constexpr int MONOTONIC = 1;
+    long now[2] = {};
+    clock_gettime(MONOTONIC, now);
+    return u64(now[0]) * 1000000000 + u64(now[1]);
+}
+
 inline void fence_system() { __atomic_thread_fence(__ATOMIC_ACQ_REL); }
 inline void store_release(u64* at, u64 x, MO_SIM_SITE) {
     if (sim::is_mutated(file, line)) return __atomic_store_n(at, x, __ATOMIC_RELAXED);

@@ -124,8 +124,7 @@ impl Stream {
         recorded.and(graph)
     }
 
-    /// Whether the stream is recording a graph, whoever started that.
-    #[doc(hidden)]
+    /// Whether work is being recorded as a graph, by [`Self::capture`] or by the engine.
     pub fn is_capturing(&self) -> Result<bool> {
         // SAFETY: `self` keeps the stream valid.
         unsafe { self.runtime().is_capturing(self.raw) }

@@ -92,6 +92,7 @@ MO_INLINE u64 clock_ticks() {
     asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(nanoseconds));
     return nanoseconds;
 }
+MO_INLINE u64 mark_ticks() { return clock_ticks(); }
 MO_INLINE void pause() { __nanosleep(32); }
 
 MO_INLINE u32 popcount(u64 x) { return __popcll(x); }
@@ -203,6 +204,7 @@ MO_INLINE u64 clock_ticks() { return __builtin_amdgcn_s_memrealtime(); }
 #else
 MO_INLINE u64 clock_ticks() { return __builtin_amdgcn_s_sendmsg_rtnl(0x83); }
 #endif
+MO_INLINE u64 mark_ticks() { return clock_ticks(); }
 MO_INLINE void pause() { __builtin_amdgcn_s_sleep(1); }
 
 MO_INLINE u32 popcount(u64 x) { return __builtin_popcountll(x); }

@@ -3,19 +3,6 @@
 
 namespace mo {
 
-#if defined(MOEITY_SIMULATOR)
-// The simulator's own clock is for deadlines, and stands still while a kernel works.
-extern "C" int clock_gettime(int clock, long* seconds_and_nanoseconds);
-MO_INLINE u64 mark_ticks() {
-    constexpr int MONOTONIC = 1;
-    long now[2] = {};
-    clock_gettime(MONOTONIC, now);
-    return u64(now[0]) * 1000000000 + u64(now[1]);
-}
-#else
-MO_INLINE u64 mark_ticks() { return clock_ticks(); }
-#endif
-
 MO_INLINE u32 team_total(u32 x) {
     x += team_swap<16>(x);
     x += team_swap<8>(x);

@@ -130,7 +130,7 @@ impl<'a, 'w> Forward<'a, 'w> {
     }
 
     /// Returns the input's shape.
-    pub(super) fn check(&self, (dtype, limit, hidden): Shape) -> Result<Shape> {
+    pub(super) fn check(&self, (dtype, limit, hidden): Shape, logits: usize) -> Result<Shape> {
         let tokens = self.input.rows();
         if tokens > limit {
             return Err(Error::Limit {
@@ -154,6 +154,18 @@ impl<'a, 'w> Forward<'a, 'w> {
                     argument,
                     found,
                     expected: format!("[{tokens}, {hidden}]"),
+                });
+            }
+        }
+        let gate = if let Source::Gate(gate) = self.source { Some(gate) } else { None };
+        for (argument, gate, rows) in [("gate", gate, logits), ("shared_gate", self.shared_gate, 1)]
+        {
+            let found = gate.map(|gate| [gate.weight().rows(), gate.weight().cols()]);
+            if let Some(found) = found.filter(|&found| found != [rows, hidden]) {
+                return Err(Error::Shape {
+                    argument,
+                    found,
+                    expected: format!("[{rows}, {hidden}]"),
                 });
             }
         }

@@ -95,7 +95,7 @@ impl Layer {
         mut pass: Forward<'_, '_>,
         experts: &mut dyn Experts,
     ) -> Result<()> {
-        let shape = pass.check(self.largest)?;
+        let shape = pass.check(self.largest, self.moe.spec().logits())?;
         pass.spans.describe(self.moe.spec(), shape, matches!(self.path, Path::Parallel(_)));
         let queued = self.queue(stream, &mut pass, shape, experts);
         queued.and(pass.spans.leave(stream))

@@ -59,7 +59,12 @@ pub(crate) fn plan(layers: &[Layer]) -> Vec<Row> {
 /// Tries the old replicas, and those that replanning for even shares gives, each with the other
 /// experts moved around them. With no budget, a fresh plan is the last resort.
 pub(crate) fn replan(layers: &[Layer], old: &[Row], max_moves: Option<usize>) -> Vec<Row> {
-    let scored = |rows: Vec<Row>| (imbalance(layers, &rows), moves(layers, old, &rows), rows);
+    let scored = |mut rows: Vec<Row>| {
+        // Before scoring, since every later layer's shuffle depends on these rows too.
+        let idle = layers.iter().zip(old).zip(&mut rows).filter(|((layer, _), _)| !layer.has_load);
+        idle.for_each(|((_, old), row)| row.clone_from(old));
+        (imbalance(layers, &rows), moves(layers, old, &rows), rows)
+    };
     let Some(budget) = max_moves else {
         let fresh = scored(plan(layers));
         let target = TOLERANCE * fresh.0.max(mean(layers, layers.iter().map(greedy_peak)));

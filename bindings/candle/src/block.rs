@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, ThreadId};
 
-use candle_core::{Device, Module, Result, Tensor};
+use candle_core::{DType, Device, Module, Result, Tensor};
 use candle_nn::VarBuilder;
 use moeity::{
     Endpoint, ExchangeSpec, Forward, GatedMlp, Layer, Layout, MlpWeights, Projection, Recorder,
@@ -221,6 +221,12 @@ impl Module for MoeBlock {
     fn forward(&self, hidden: &Tensor) -> Result<Tensor> {
         let (shared, hidden) = (&*self.workspace.0, hidden.contiguous()?);
         let input = shared.context.input("hidden", &hidden)?;
+        if !matches!(hidden.dtype(), DType::F32 | DType::F16 | DType::BF16) {
+            return Err(invalid(
+                "hidden",
+                format!("has type {:?}, not F32, F16 or BF16", hidden.dtype()),
+            ));
+        }
         let mut output = shared.context.output(hidden.dtype(), hidden.shape())?;
         self.run(&mut *shared.lock()?, input.view(), output.view()?).or_candle()?;
         Ok(output.into_tensor())

@@ -153,6 +153,8 @@ fn what_does_not_fit_is_refused_by_name() -> Result<()> {
         MoeBlock::new(&Spec::new(3, 2).router(Router::softmax()), vb.clone()),
         "not those of 3 experts",
     );
-    says(MoeBlock::new(&spec, vb)?.forward(&hidden.narrow(1, 0, 8)?), "has shape [33, 8]");
+    let block = MoeBlock::new(&spec, vb)?;
+    says(block.forward(&hidden.narrow(1, 0, 8)?), "`gate` has shape");
+    says(block.forward(&hidden.to_dtype(DType::U32)?), "`hidden` has type U32");
     Ok(())
 }

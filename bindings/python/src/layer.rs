@@ -1,6 +1,6 @@
 //! A whole MoE block in one call.
 
-use moeity::{Forward, Projection, Shape, Status};
+use moeity::{DType, Forward, Projection, Shape, Status, View};
 use pyo3::prelude::*;
 
 use crate::batch::{Chosen, bundled};
@@ -22,7 +22,8 @@ enum Path {
         spec: moeity::Spec,
         layout: moeity::Layout,
         least_tokens: usize,
-        workspace: Option<Py<Workspace>>,
+        /// The present one last, after those that graphs have captured.
+        workspaces: Vec<Py<Workspace>>,
     },
     Parallel(Py<Exchange>),
 }
@@ -34,23 +35,36 @@ struct Workspace {
     status: Status,
     device: Device,
     largest: Shape,
+    is_captured: bool,
+}
+
+/// Checked here, where the argument's name is known.
+fn floats<'a>(argument: &'static str, view: View<'a>) -> Result<View<'a>> {
+    match view.dtype() {
+        DType::F32 | DType::F16 | DType::BF16 if view.cols() > 0 => Ok(view),
+        DType::F32 | DType::F16 | DType::BF16 => Err(invalid(argument, "has no columns")),
+        other => {
+            Err(wrong_type(argument, format!("has type {other}, expected f32 or f16 or bf16")))
+        }
+    }
 }
 
 impl Layer {
     /// The object that holds a layer large enough for the call.
     fn holder<'py>(&mut self, call: &Call<'py>) -> Result<Object<'py>> {
         let (py, input) = (call.like.py(), call.first());
-        let (spec, layout, least_tokens, workspace) = match &mut self.0 {
+        let (spec, layout, least_tokens, workspaces) = match &mut self.0 {
             Path::Parallel(exchange) => return Ok(exchange.bind(py).clone().into_any()),
-            Path::Local { spec, layout, least_tokens, workspace } => {
-                (&*spec, *layout, *least_tokens, workspace)
+            Path::Local { spec, layout, least_tokens, workspaces } => {
+                (&*spec, *layout, *least_tokens, workspaces)
             }
         };
-        if let Some(present) = workspace.as_ref().map(|it| it.bind(py)) {
+        if let Some(present) = workspaces.last().map(|it| it.bind(py)) {
             let Workspace { device, largest: (dtype, tokens, hidden), .. } = *present.borrow();
             if (device, dtype, hidden) == (call.device, input.dtype(), input.cols())
                 && input.rows() <= tokens
             {
+                present.borrow_mut().is_captured |= call.stream.is_capturing()?;
                 return Ok(present.clone().into_any());
             }
         }
@@ -61,8 +75,12 @@ impl Layer {
             stream.synchronize()?;
             Ok((moeity::Layer::local(stream, spec, layout, largest)?, Status::new(stream)?))
         })?;
-        let made = Bound::new(py, Workspace { layer, status, device: call.device, largest })?;
-        *workspace = Some(made.clone().unbind());
+        let made = Bound::new(
+            py,
+            Workspace { layer, status, device: call.device, largest, is_captured: false },
+        )?;
+        workspaces.retain(|old| old.borrow(py).is_captured);
+        workspaces.push(made.clone().unbind());
         Ok(made.into_any())
     }
 }
@@ -77,7 +95,7 @@ impl Layer {
             spec: spec.0,
             layout: layout_or_sorted(layout),
             least_tokens: max_tokens,
-            workspace: None,
+            workspaces: Vec::new(),
         })
     }
 
@@ -117,7 +135,7 @@ impl Layer {
         out: Option<Object<'py>>,
     ) -> Result<Object<'py>> {
         let call = Call::new("hidden", &hidden)?;
-        let (input, holder) = (call.first(), self.holder(&call)?);
+        let (input, holder) = (floats("hidden", call.first())?, self.holder(&call)?);
         let (mut exchange, mut workspace);
         let (ours, status) = if let Ok(parallel) = holder.cast::<Exchange>() {
             exchange = parallel.get().state()?;
@@ -130,8 +148,11 @@ impl Layer {
             (layer, &*status)
         };
 
-        let (gate, shared_gate) =
-            (call.input("gate", &gate)?, call.optional("shared_gate", &shared_gate)?);
+        let (gate, shared_gate) = (
+            floats("gate", call.input("gate", &gate)?)?,
+            call.optional("shared_gate", &shared_gate)?,
+        );
+        let shared_gate = shared_gate.map(|it| floats("shared_gate", it)).transpose()?;
         let (bias, expert_map) =
             (call.optional("bias", &bias)?, call.optional("expert_map", &expert_map)?);
         let (out, view) = call.output("out", out, input.dtype(), &call.dimensions(input.cols()))?;
@@ -170,12 +191,11 @@ impl Layer {
     fn check(&self, py: Python<'_>) -> Result<()> {
         match &self.0 {
             Path::Parallel(exchange) => exchange.get().synchronize(py),
-            Path::Local { workspace: None, .. } => Ok(()),
-            Path::Local { workspace: Some(workspace), .. } => {
+            Path::Local { workspaces, .. } => workspaces.iter().try_for_each(|workspace| {
                 let Workspace { status, device, .. } = &mut *workspace.borrow_mut(py);
                 let stream = device.stream(py)?;
                 Ok(py.detach(|| stream.synchronize().and_then(|()| status.check()))?)
-            }
+            }),
         }
     }
 }

@@ -134,7 +134,8 @@ impl Planner {
 
     /// The busiest rank's load over the mean, averaged over the layers that have load.
     fn imbalance(&self, load: Object<'_>, placement: &Placement) -> Result<f64> {
-        Ok(self.0.imbalance(&load_of(&load)?, &placement.0)?)
+        let (py, load) = (load.py(), load_of(&load)?);
+        Ok(py.detach(|| self.0.imbalance(&load, &placement.0))?)
     }
 }
 

@@ -1,6 +1,8 @@
 //! The recorder, its recordings, and a placement's tables.
 
+use std::cell::Cell;
 use std::path::PathBuf;
+use std::sync::{PoisonError, RwLock, RwLockReadGuard, TryLockError};
 
 use moeity::balance::Statistics;
 use moeity::{PassKind, RecorderSpec};
@@ -35,8 +37,41 @@ pub fn pass_kind(kind: Option<&str>) -> Result<PassKind> {
 }
 
 /// One rank's expert load, kept on its device by the kernels that count anyway. It starts stopped.
-#[pyclass(module = "moeity")]
-pub struct Recorder(moeity::Recorder);
+#[pyclass(frozen, module = "moeity")]
+pub struct Recorder {
+    /// Calls share it, and a snapshot from another thread takes its turn between them.
+    recorder: RwLock<moeity::Recorder>,
+    device: Device,
+}
+
+thread_local! {
+    /// This thread's recording calls. One that waited for the lock inside another would wait for ever.
+    static CALLS: Cell<usize> = const { Cell::new(0) };
+}
+
+impl Recorder {
+    fn on(py: Python<'_>, device: Device, sizes: &RecorderSpec) -> Result<Self> {
+        let stream = device.stream(py)?;
+        Ok(Self {
+            recorder: RwLock::new(py.detach(|| moeity::Recorder::new(&stream, sizes))?),
+            device,
+        })
+    }
+
+    fn change<T: Send>(
+        &self,
+        py: Python<'_>,
+        work: impl FnOnce(&mut moeity::Recorder) -> moeity::Result<T> + Send,
+    ) -> Result<T> {
+        if CALLS.get() > 0 {
+            return Err(invalid(
+                "recorder",
+                "cannot be read or switched inside a call that records",
+            ));
+        }
+        Ok(py.detach(|| work(&mut self.recorder.write().unwrap_or_else(PoisonError::into_inner)))?)
+    }
+}
 
 /// Where a call's rows are counted.
 #[pyclass(frozen, module = "moeity")]
@@ -48,18 +83,44 @@ pub struct Record {
 }
 
 /// A [`Record`] for the length of a call.
-pub struct Lent<'a, 'py>(&'a Record, PyRef<'py, Recorder>);
+pub struct Lent<'a>(&'a Record, RwLockReadGuard<'a, moeity::Recorder>);
 
 impl Record {
-    pub fn lend<'py>(&self, py: Python<'py>) -> PyResult<Lent<'_, 'py>> {
-        Ok(Lent(self, self.recorder.bind(py).try_borrow()?))
+    pub fn lend(&self, py: Python<'_>) -> Result<Lent<'_>> {
+        let lock = &self.recorder.get().recorder;
+        // A guard cannot cross `detach`, so that only waits for the lock to be free.
+        loop {
+            match lock.try_read() {
+                Err(TryLockError::WouldBlock) if CALLS.get() > 0 => {
+                    return Err(invalid(
+                        "record",
+                        "is of a recorder that another thread waits for",
+                    ));
+                }
+                Err(TryLockError::WouldBlock) => py.detach(|| drop(lock.read())),
+                Err(TryLockError::Poisoned(guard)) => {
+                    return Ok(self.with_guard(guard.into_inner()));
+                }
+                Ok(guard) => return Ok(self.with_guard(guard)),
+            }
+        }
+    }
+
+    fn with_guard<'a>(&'a self, guard: RwLockReadGuard<'a, moeity::Recorder>) -> Lent<'a> {
+        CALLS.set(CALLS.get() + 1);
+        Lent(self, guard)
     }
 }
 
-impl Lent<'_, '_> {
+impl Drop for Lent<'_> {
+    fn drop(&mut self) {
+        CALLS.set(CALLS.get() - 1);
+    }
+}
+
+impl Lent<'_> {
     pub fn record(&self) -> moeity::Record<'_> {
         self.1
-            .0
             .layer(self.0.layer)
             .kind(self.0.kind)
             .when(self.0.same_pass, moeity::Record::same_pass)
@@ -84,10 +145,7 @@ impl Recorder {
         let sizes = RecorderSpec::new(&spec.0, layers)
             .rank(rank, ranks)
             .with(expert_slots, RecorderSpec::expert_slots);
-        Ok(Self(moeity::Recorder::new(
-            &Device::named(device.as_ref())?.stream(py)?,
-            &sizes.passes(passes).tokens(tokens),
-        )?))
+        Self::on(py, Device::named(device.as_ref())?, &sizes.passes(passes).tokens(tokens))
     }
 
     /// A recorder with the model, the rank, the slots and the device of `exchange`.
@@ -103,7 +161,7 @@ impl Recorder {
         let sizes = RecorderSpec::for_exchange(exchange.state()?.holder.exchange()?, layers)
             .passes(passes)
             .tokens(tokens);
-        Ok(Self(moeity::Recorder::new(&exchange.device.stream(py)?, &sizes)?))
+        Self::on(py, exchange.device, &sizes)
     }
 
     /// Counts a call under `layer`, as its argument `record`.
@@ -113,27 +171,32 @@ impl Recorder {
     }
 
     /// Turns it on. It adds to what it has.
-    fn start(&mut self) -> Result<()> {
-        Ok(self.0.start()?)
+    fn start(&self, py: Python<'_>) -> Result<()> {
+        self.change(py, moeity::Recorder::start)
     }
 
     /// Turns it off. It keeps what it has.
-    fn stop(&mut self) -> Result<()> {
-        Ok(self.0.stop()?)
+    fn stop(&self, py: Python<'_>) -> Result<()> {
+        self.change(py, moeity::Recorder::stop)
     }
 
     /// Forgets everything.
-    fn reset(&mut self) -> Result<()> {
-        Ok(self.0.reset()?)
+    fn reset(&self, py: Python<'_>) -> Result<()> {
+        self.change(py, moeity::Recorder::reset)
     }
 
-    /// Waits, and copies all that it has; or with `passes` only the totals and that many passes.
+    /// Waits for the current stream, and copies all that it has; or with `passes` only the totals and that many passes.
     #[pyo3(signature = (passes = None))]
-    fn snapshot(&mut self, py: Python<'_>, passes: Option<usize>) -> Result<Recording> {
-        Ok(Recording(py.detach(|| match passes {
-            Some(passes) => self.0.snapshot_latest(passes),
-            None => self.0.snapshot(),
-        })?))
+    fn snapshot(&self, py: Python<'_>, passes: Option<usize>) -> Result<Recording> {
+        let current = self.device.stream(py)?;
+        let copy = |recorder: &mut moeity::Recorder| {
+            current.synchronize()?;
+            match passes {
+                Some(passes) => recorder.snapshot_latest(passes),
+                None => recorder.snapshot(),
+            }
+        };
+        self.change(py, copy).map(Recording)
     }
 }
 

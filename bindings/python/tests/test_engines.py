@@ -65,7 +65,7 @@ def test_sglangs_hook_moves_far_less_and_delivers_its_balance(monkeypatch, dispa
     moe = Settings(
         ep_num_redundant_experts=8,
         ep_dispatch_algorithm=dispatch,
-        eplb_algorithm="auto",
+        eplb_algorithm="deepseek",
         moe_a2a_backend="deepep",
         elastic_ep_backend=None,
     )
@@ -75,7 +75,7 @@ def test_sglangs_hook_moves_far_less_and_delivers_its_balance(monkeypatch, dispa
     context.get_device = lambda: Settings(device="cpu")
     monkeypatch.setitem(sys.modules, "sglang.srt.runtime_context", context)
     location = importlib.import_module("sglang.srt.eplb.expert_location")
-    model = location.ModelConfigForExpertLocation(8, 64, None)
+    model = location.ModelConfigForExpertLocation(8, 64, 4)
     monkeypatch.setattr(location, "_prefer_same_node_experts", lambda: True)
     monkeypatch.setattr(type(model), "from_model_config", staticmethod(lambda _: model))
     before, after = loads()

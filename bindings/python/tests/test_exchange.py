@@ -103,6 +103,22 @@ def test_another_routers_ids_reach_a_function(by_token):
         torch.testing.assert_close(found, hidden * ((ids * scores).sum(1, keepdim=True) + 1))
 
 
+def test_snapshots_from_another_thread_take_turns_with_the_calls():
+    moe, recorder, ids = Moe(SPEC), Recorder(SPEC, 1), torch.zeros(500, 2, dtype=torch.int32)
+    recorder.start()
+    works = [lambda: moe.sort(ids, record=recorder.layer(0)), recorder.snapshot]
+    sorts, snapshots = on_each(lambda work: [work() for _ in range(500)], works)
+    assert len(sorts) == 500 and all(it.logical[0, 0] % 1000 == 0 for it in snapshots)
+    assert recorder.snapshot().logical[0, 0] == 500_000
+    with pytest.raises(ValueError, match="inside a call"):
+        Layer(SPEC).forward(
+            torch.ones(1, 16),
+            weights()[0],
+            lambda batch: recorder.snapshot(),
+            record=recorder.layer(0),
+        )
+
+
 def test_failures_are_exceptions_on_every_rank():
     tokens = torch.ones(40, 16), torch.zeros(40, 2, dtype=torch.int32), torch.ones(40, 2)
 

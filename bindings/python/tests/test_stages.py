@@ -82,6 +82,7 @@ def test_a_function_can_be_the_experts_and_may_keep_its_batch(convert):
 def test_arrays_that_do_not_fit_are_refused_by_name():
     moe, logits = Moe(Spec(4, 2)), torch.zeros(4, 4)
     ids, scores = moe.route(logits)
+    layer = Layer(Spec(4, 2))
     frozen = np.broadcast_to(np.zeros((4, 2), np.float32), (4, 2))
     for error, cause, call in [
         (ValueError, "`logits`.*contiguous", lambda: moe.route(logits.T)),
@@ -111,6 +112,15 @@ def test_arrays_that_do_not_fit_are_refused_by_name():
         ),
         (ValueError, "id out of range", lambda: moe.sort(ids + 9)),
         (ValueError, '`outputs` has "rows"', lambda: moe.sort(ids, outputs=["rows"])),
+        (TypeError, "`hidden` has type i32", lambda: layer.forward(logits.int(), logits, print)),
+        (TypeError, "`gate` has type i32", lambda: layer.forward(logits, logits.int(), print)),
+        (ValueError, "`gate` has shape", lambda: layer.forward(logits, logits[:3], print)),
+        (
+            ValueError,
+            "`experts` are 1",
+            lambda: layer.forward(logits, logits, GatedMlp(*[[logits]] * 3)),
+        ),
+        (TypeError, "`topk_ids`", lambda: moeity.moe_align_block_size(logits, 2, 4)),
         (ValueError, "top_k is 65", lambda: Spec(128, 65)),
         (ValueError, "`up` must have one matrix", lambda: GatedMlp([logits], [], [logits])),
         (TypeError, "`experts` must be", lambda: Layer(Spec(4, 2)).forward(logits, logits, 3)),

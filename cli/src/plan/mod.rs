@@ -104,6 +104,12 @@ pub fn execute(args: &Args, output: Output) -> Result<()> {
     if args.from.is_some() && plan.imbalance > imbalance_before * (1.0 + 1e-9) {
         warn("gathering the groups on nodes has raised the imbalance; see --no-groups");
     }
+    let split = groups.map_or(0, |groups| layers_with_split_groups(&plan.placement, &load, groups));
+    if split > 0 {
+        warn(format!(
+            "{split} layers still have a group on several nodes; --max-moves is too low to gather them"
+        ));
+    }
     output.print(&Report {
         layers: load.layers(),
         loaded_layers,
@@ -111,7 +117,7 @@ pub fn execute(args: &Args, output: Output) -> Result<()> {
         slots: args.slots,
         ranks: args.ranks,
         nodes: args.nodes,
-        groups,
+        groups: groups.filter(|_| split == 0),
         imbalance: plan.imbalance,
         lower_bound: plan.lower_bound,
         imbalance_before,
@@ -119,6 +125,20 @@ pub fn execute(args: &Args, output: Output) -> Result<()> {
         before: from.display().to_string(),
         engine: Engine::new(args, load.experts()),
     })
+}
+
+/// Counts only the layers that have load.
+fn layers_with_split_groups(placement: &Placement, load: &Load, groups: usize) -> usize {
+    let (topology, size) = (placement.topology(), placement.experts() / groups);
+    let is_split = |row: &[u32]| {
+        let mut homes = vec![None; groups];
+        row.iter().enumerate().any(|(slot, &expert)| {
+            let node = topology.node_of(topology.rank_of(slot));
+            *homes[expert as usize / size].get_or_insert(node) != node
+        })
+    };
+    let rows = placement.rows().zip(load.rows());
+    rows.filter(|(row, load)| load.iter().any(|&count| count > 0.0) && is_split(row)).count()
 }
 
 fn warn_of_surprises(args: &Args, loaded_layers: usize, layers: usize) {

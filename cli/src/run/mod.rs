@@ -37,7 +37,7 @@ pub struct Args {
     /// The safetensors file to write, with `output`, `ids` and `weights`
     #[arg(long, value_name = "FILE")]
     output: Option<PathBuf>,
-    /// Repeat the layer [default: once; the built-in layer shows a rebalance]
+    /// Repeat the layer [default: once, or twice --rebalance-every]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
     steps: Option<u64>,
     /// Sum a token's outputs on each rank: fewer bytes, but the rounding depends on the ranks
@@ -53,13 +53,18 @@ pub struct Args {
 
 impl Args {
     fn schedule(&self) -> Schedule {
-        let (mut balance, mut steps) = (self.balance.clone(), self.steps.unwrap_or(1));
+        let mut balance = self.balance.clone();
         let names_a_file = [&self.model, &balance.placement, &balance.record, &self.trace.trace]
             .iter()
             .any(|it| it.is_some());
-        if !names_a_file && self.steps.is_none() && !self.ranks.is_one_rank() {
-            balance.has_no_spare = balance.rebalance_every.is_none();
-            steps = balance.rebalance_every.get_or_insert(2).saturating_mul(2);
+        let is_bare = !names_a_file && self.steps.or(balance.rebalance_every).is_none();
+        if is_bare && !self.ranks.is_one_rank() {
+            (balance.rebalance_every, balance.has_no_spare) = (Some(2), true);
+        }
+        let steps =
+            self.steps.or(balance.rebalance_every.map(|it| it.saturating_mul(2))).unwrap_or(1);
+        if balance.rebalance_every >= Some(steps) && !self.ranks.is_child() {
+            warn("the steps end before the first rebalance");
         }
         Schedule { steps, pre_reduced: self.pre_reduced, balance, tracing: self.trace.tracing() }
     }

@@ -93,3 +93,35 @@ fn a_placement_that_does_not_fit_is_refused() {
         .fails(2, &["too few for 32 experts"]);
     sandbox.moeity("run --steps 2 --rebalance-every 0").fails(2, &["--rebalance-every"]);
 }
+
+#[test]
+fn asking_for_a_rebalance_gives_one_or_a_warning() {
+    let sandbox = Sandbox::new();
+    let call =
+        || run(&sandbox, "olmoe").words("--backend cpu --ranks 2 --rebalance-every 3 --json");
+    assert_eq!(call().succeeds().json()["rebalances"][0]["after_steps"], 3);
+    assert!(call().words("--steps 3").succeeds().stderr.contains("before the first rebalance"));
+}
+
+#[test]
+fn a_plan_says_when_groups_stay_split_and_leaves_an_idle_layer_alone() {
+    let sandbox = Sandbox::new();
+    fs::write(sandbox.path("load.json"), r#"{"logical_count": [[0, 0], [16, 3]]}"#).unwrap();
+    fs::write(
+        sandbox.path("old.json"),
+        r#"{"physical_to_logical_map": [[1, 0, 1, 1], [0, 0, 0, 1]]}"#,
+    )
+    .unwrap();
+    let plan = || {
+        sandbox.moeity(
+            "plan load.json --ranks 2 --nodes 2 --slots 4 --from old.json --output new.json --json",
+        )
+    };
+    plan().words("--dispatch sglang-static").succeeds();
+    let new: Value = serde_json::from_slice(&fs::read(sandbox.path("new.json")).unwrap()).unwrap();
+    assert_eq!(new["physical_to_logical_map"][0], json!([1, 0, 1, 1]));
+    let split = plan().words("--groups 2 --max-moves 0").succeeds();
+    assert!(
+        split.stderr.contains("1 layers still have a group") && split.json()["groups"].is_null()
+    );
+}

@@ -52,8 +52,7 @@ impl<'a> Step<'a> {
         abandon_unfinished(exchange, stream, Phase::Rows);
         exchange.failure()?;
         let outgoing = dispatch.checked(&exchange.geometry, exchange.rank(), stream)?;
-        // SAFETY: `stream` keeps its handle valid.
-        let is_capturing = unsafe { stream.runtime().is_capturing(stream.raw) }?;
+        let is_capturing = stream.is_capturing()?;
         let rounds = rounds_unasked(exchange, dispatch.may_wait && !is_capturing)?;
         if is_capturing {
             exchange.meeting.leave();

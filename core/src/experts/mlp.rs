@@ -46,16 +46,25 @@ pub struct GatedMlp<'w> {
     shape: MlpShape,
     table: Buffer,
     /// Locked for a call, which on the CPU is when it is used. A device's stream orders the uses.
-    scratch: Arc<Mutex<Buffer>>,
+    scratch: Arc<Mutex<Scratch>>,
     weights: PhantomData<View<'w>>,
+}
+
+#[derive(Debug)]
+struct Scratch {
+    buffer: Buffer,
+    is_captured: bool,
+    /// Outgrown, but a graph may still use them.
+    retired: Vec<Buffer>,
 }
 
 impl<'w> GatedMlp<'w> {
     /// Borrows `experts`, all of one shape and type, and allocates scratch for batches of up to
     /// `max_rows` rows, padding included. A rank may have no expert at all.
     pub fn new(stream: &Stream, experts: &[MlpWeights<'w>], max_rows: usize) -> Result<Self> {
-        let mut mlp =
-            Self::with_scratch(stream, experts, Arc::new(Mutex::new(Buffer::new(stream, 0)?)))?;
+        let scratch =
+            Scratch { buffer: Buffer::new(stream, 0)?, is_captured: false, retired: Vec::new() };
+        let mut mlp = Self::with_scratch(stream, experts, Arc::new(Mutex::new(scratch)))?;
         mlp.reserve(max_rows).map(|()| mlp)
     }
 
@@ -66,7 +75,7 @@ impl<'w> GatedMlp<'w> {
     }
 
     /// Makes room for batches of `max_rows` rows. If there is too little, it waits for the stream and
-    /// allocates anew, which ends the life of every graph that has captured a sibling.
+    /// allocates anew, but keeps the old scratch too if a graph has captured it.
     pub fn reserve(&mut self, max_rows: usize) -> Result<()> {
         at_most("the number of rows", max_rows, MAX_ROWS)?;
         let (stream, mut scratch) = (self.table.stream(), lock(&self.scratch));
@@ -74,8 +83,11 @@ impl<'w> GatedMlp<'w> {
             0 => 0,
             _ => scratch_bytes(stream.backend.ops.mlp_scratch_bytes(&self.shape, max_rows)),
         };
-        if needed > scratch.bytes() {
-            *scratch = Buffer::new(stream, needed)?;
+        if needed > scratch.buffer.bytes() {
+            let old = std::mem::replace(&mut scratch.buffer, Buffer::new(stream, needed)?);
+            if std::mem::take(&mut scratch.is_captured) {
+                scratch.retired.push(old);
+            }
         }
         Ok(())
     }
@@ -83,7 +95,7 @@ impl<'w> GatedMlp<'w> {
     fn with_scratch(
         stream: &Stream,
         experts: &[MlpWeights<'w>],
-        scratch: Arc<Mutex<Buffer>>,
+        scratch: Arc<Mutex<Scratch>>,
     ) -> Result<Self> {
         at_most("the number of experts", experts.len(), MAX_EXPERTS + MAX_SHARED_EXPERTS)?;
         let mut shape = MlpShape { experts: 0, hidden: 0, intermediate: 0, dtype: DType::F32 };
@@ -140,7 +152,8 @@ impl<'w> GatedMlp<'w> {
             return Ok(());
         }
         let needed = backend.ops.mlp_scratch_bytes(&self.shape, input.rows);
-        let mut scratch = lock(&self.scratch);
+        let Scratch { buffer: scratch, is_captured, .. } = &mut *lock(&self.scratch);
+        *is_captured = *is_captured || stream.is_capturing()?;
         if scratch_bytes(needed) > scratch.bytes() {
             let reason = format!("has {} rows, more than the experts' max_rows", input.rows);
             return Err(Error::invalid("input", reason));
@@ -160,6 +173,13 @@ impl Experts for GatedMlp<'_> {
         if index.layout.keeps_remote {
             let reason = "keeps remote rows, but the bundled experts index by local id";
             return Err(Error::invalid("layout", reason));
+        }
+        if index.counts.rows() * index.counts.cols() != experts {
+            let counted = index.counts.rows() * index.counts.cols();
+            return Err(Error::invalid(
+                "experts",
+                format!("are {experts}, but the batch has `counts` for {counted}"),
+            ));
         }
         let segments = Segments {
             counts: stream.vector("counts", index.counts, DType::WORDS, experts)?.address,

@@ -28,6 +28,11 @@ impl<'w> Projection<'w> {
         Self { bias: Some(bias), ..self }
     }
 
+    /// The weight, `[outputs, hidden]`.
+    pub fn weight(&self) -> View<'w> {
+        self.weight
+    }
+
     /// Queues `output = input · weightᵀ + bias`.
     pub fn run(&self, stream: &Stream, input: View<'_>, output: ViewMut<'_>) -> Result<()> {
         stream.serves(&self.backend)?;

@@ -7,7 +7,7 @@ from functools import cache
 
 import numpy as np
 
-from ._arrays import Array, empty, is_tensor
+from ._arrays import Array, dtype_name, empty, is_tensor
 from ._native import Layout, Moe, Spec
 
 
@@ -36,6 +36,9 @@ def moe_align_block_size(
         raise ValueError("`return_scatter_idx` with an expert_map needs ignore_invalid_experts")
     spec, moe = _plan(num_experts, expert_map is not None)
     ids, layout = topk_ids.reshape(-1, 1), Layout.aligned(block_size)
+    if dtype_name(ids.dtype) not in ("int32", "uint32", "int64"):
+        raise TypeError(f"`topk_ids` has type {ids.dtype}, expected int32 or int64")
+    ids = ids.contiguous() if is_tensor(ids) else np.ascontiguousarray(ids)
     rows = layout.rows(spec, len(ids))
     length = -(-rows // block_size) * block_size if pad_sorted_ids else rows
     indices = empty(ids, [length], "int32")

@@ -45,6 +45,15 @@ def is_tensor(value: object) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
+def _export(array: Array) -> object:
+    # We work on the stream that the array is in use on, so its producer need not wait.
+    stream = {"stream": -1} if array.__dlpack_device__()[0] in (_CUDA, _ROCM) else {}
+    try:
+        return array.__dlpack__(max_version=(1, 0), **stream)
+    except TypeError:
+        return array.__dlpack__(**stream)
+
+
 def capsule(argument: str, array: Array) -> object:
     if is_tensor(array) and array.requires_grad:
         if sys.modules["torch"].is_grad_enabled():
@@ -56,12 +65,11 @@ def capsule(argument: str, array: Array) -> object:
     if not hasattr(array, "__dlpack__"):
         raise TypeError(f"`{argument}` is a {type(array).__name__}, not a tensor or an array")
     try:
-        # We work on the stream that the array is in use on, so its producer need not wait.
-        stream = {"stream": -1} if array.__dlpack_device__()[0] in (_CUDA, _ROCM) else {}
-        try:
-            return array.__dlpack__(max_version=(1, 0), **stream)
-        except TypeError:
-            return array.__dlpack__(**stream)
+        if not (is_tensor(array) and array.is_cuda):
+            return _export(array)
+        # PyTorch exports only from its current device.
+        with sys.modules["torch"].cuda.device(array.device):
+            return _export(array)
     except (BufferError, RuntimeError, ValueError) as error:
         raise ValueError(f"`{argument}` cannot be shared by DLPack: {error}") from error
 

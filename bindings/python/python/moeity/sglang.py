@@ -21,6 +21,7 @@ def install() -> None:
     It plans for the dispatch algorithm in use. Elastic expert parallelism keeps SGLang's own.
     """
     import torch
+    from sglang.srt.eplb import eplb_algorithms
     from sglang.srt.eplb import expert_location as location
 
     metadata = location.ExpertLocationMetadata
@@ -38,11 +39,14 @@ def install() -> None:
         present = location.get_global_expert_location_metadata()
         current = None if present is None else present.physical_to_logical_map_cpu
         is_static = settings.ep_dispatch_algorithm == "static"
+        groups = sizes["model_config_for_expert_location"].num_groups
+        nodes = location.get_parallel().nnodes
+        algorithm = eplb_algorithms.compute_algorithm(settings.eplb_algorithm, groups, nodes)
         table = place(
             load,
             slots,
-            sizes["model_config_for_expert_location"].num_groups,
-            location.get_parallel().nnodes,
+            groups if algorithm.name.endswith("hierarchical") else None,
+            nodes,
             ranks,
             current if is_whole(current, load.shape[0], load.shape[1], slots) else None,
             budget(),

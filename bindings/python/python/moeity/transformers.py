@@ -108,6 +108,8 @@ def swap_moe_blocks(
 ) -> Swapped:
     """Makes every MoE block of a loaded model run on moeity, over the same weights.
 
+    The model must be on its device already.
+
     With a `group`, each process keeps only its share of the experts and has tokens of its own:
     up to `max_tokens` a call, in as many calls as the others. `options` go to its `ExchangeSpec`.
     """
@@ -122,7 +124,9 @@ def swap_moe_blocks(
     if group is None:
         if options:
             raise TypeError(f"`{next(iter(options))}` needs a group")
-        swapped = Swapped(Layer(spec), Recorder(spec, layers, device=like.device))
+        swapped = Swapped(
+            Layer(spec, max_tokens=max_tokens), Recorder(spec, layers, device=like.device)
+        )
     else:
         if group.size() > spec.experts:
             raise ValueError(f"`group` has {group.size()} ranks for {spec.experts} experts")

@@ -175,8 +175,11 @@ impl Setup {
             )?;
         }
         drop(all);
-        let mut tables = tables.into_iter().filter_map(Arc::into_inner).enumerate();
-        tables.try_for_each(|(rank, mut layers)| layers.verify(self, rank, steps))
+        tables.iter_mut().enumerate().try_for_each(|(rank, layers)| {
+            let layers = Arc::get_mut(layers)
+                .ok_or_else(|| Stop::failed("a trial has outlived its step"))?;
+            layers.verify(self, rank, steps)
+        })
     }
 
     /// One eager trial for each rank.
