@@ -117,7 +117,7 @@ def test_arrays_that_do_not_fit_are_refused_by_name():
         (ValueError, "`gate` has shape", lambda: layer.forward(logits, logits[:3], print)),
         (
             ValueError,
-            "`experts` are 1",
+            "1 elements.*`experts`",
             lambda: layer.forward(logits, logits, GatedMlp(*[[logits]] * 3)),
         ),
         (TypeError, "`topk_ids`", lambda: moeity.moe_align_block_size(logits, 2, 4)),

@@ -175,11 +175,8 @@ impl Experts for GatedMlp<'_> {
             return Err(Error::invalid("layout", reason));
         }
         if index.counts.rows() * index.counts.cols() != experts {
-            let counted = index.counts.rows() * index.counts.cols();
-            return Err(Error::invalid(
-                "experts",
-                format!("are {experts}, but the batch has `counts` for {counted}"),
-            ));
+            let expected = format!("{experts} elements, one for each of the `experts`");
+            return Err(index.counts.wrong_shape("counts", expected));
         }
         let segments = Segments {
             counts: stream.vector("counts", index.counts, DType::WORDS, experts)?.address,
