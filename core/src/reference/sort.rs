@@ -42,7 +42,8 @@ impl Sorting for Reference {
             index % slots,
             &mut faults,
         ) {
-            Target::Expert { global, .. } if let Some((table, turn)) = &chooser => {
+            Target::Expert { global, .. } if chooser.is_some() => {
+                let (table, turn) = chooser.as_ref()?;
                 let slot = table.choose(global, seen[global] as usize, *turn);
                 seen[global] += 1;
                 table.local(slot).map(|local| (local, local as i64))
