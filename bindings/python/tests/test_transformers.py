@@ -1,6 +1,13 @@
+import gc
+import weakref
+
 import pytest
 import torch
 import torch.distributed as dist
+
+# Loading a model imports this. After `init_process_group`, its default arguments would keep the
+# group for ever, and a gloo thread that outlives the interpreter now and then aborts the process.
+import torch.distributed.nn
 from conftest import DATA
 from moeity import ExchangeSpec, Spec
 from moeity.distributed import connect, merged
@@ -51,7 +58,10 @@ def _rank(rank, store):
         connect(ExchangeSpec(Spec(4, 1), 2, 8 + rank, 4, torch.float32))
     with pytest.raises((ValueError, RuntimeError), match="has 3 ranks"):
         connect(ExchangeSpec(Spec(4, 1), 2 + rank, 8, 4, torch.float32))
+    group = weakref.ref(dist.group.WORLD)
     dist.destroy_process_group()
+    gc.collect()
+    assert group() is None
 
 
 def test_two_processes_give_the_bits_of_one(tmp_path, monkeypatch):
