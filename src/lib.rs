@@ -1,4 +1,5 @@
 #![doc = include_str!("../README.md")]
+#![warn(missing_debug_implementations)]
 
 #[cfg(doctest)]
 #[doc = concat!(include_str!("../docs/embedding.md"), include_str!("../docs/exchange.md"), include_str!("../docs/recording.md"), include_str!("../docs/balance.md"))]
@@ -10,14 +11,16 @@ mod gpu;
 mod layer;
 
 pub use layer::{Forward, Layer, Stage};
+#[doc(inline)]
 pub use moeity_balance as balance;
 pub use moeity_core::{
-    ADDRESS_BYTES, Arrangement, Backend, Buffer, Combine, CombineInto, Communicator, Counts, DType,
-    DeviceInfo, Dispatch, Element, Endpoint, Error, Exchange, ExchangeSize, ExchangeSpec,
-    ExpertBatch, Experts, Faults, GatedMlp, Graph, Groups, Layout, MlpWeights, Moe, Pass, PassKind,
-    Permute, Phase, Placement, Plan, Projection, Record, Recorder, RecorderSpec, Recording,
-    Renormalize, Replicas, Result, Round, RouteInput, Router, RowIndex, ScaleLayout, Score, Shape,
-    Shared, Sort, Spec, Status, Step, Stream, TokenBatch, TokenRoutes, Topology, Transport, View,
-    ViewMut, bf16, f16, limits,
+    ADDRESS_BYTES, Backend, Buffer, Combine, CombineInto, Communicator, Counts, DType, DeviceInfo,
+    Dispatch, Element, Endpoint, Error, Exchange, ExchangeSize, ExchangeSpec, ExpertBatch, Experts,
+    Faults, GatedMlp, Graph, Groups, Layout, MlpWeights, Moe, Pass, PassKind, Permute, Phase,
+    Placement, Projection, Record, Recorder, RecorderSpec, Recording, Renormalize, Replicas,
+    Result, Round, RouteInput, Router, Routes, RowIndex, ScaleLayout, Score, Shape, Shared, Sort,
+    Spec, Status, Step, Stream, TokenBatch, TokenRoutes, Topology, Transport, View, ViewMut, bf16,
+    f16, limits,
 };
+#[doc(inline)]
 pub use moeity_profile as profile;

@@ -33,6 +33,7 @@ pub const CLOCK_RATE: u64 = 1_000_000_000;
 
 /// Threads in a wave.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Lanes {
     /// As on NVIDIA, and on AMD's RDNA.
     ThirtyTwo = 32,

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 use std::{env, fs};
 
-use moeity_balance::{Dispatch, Load, Plan, Planner};
+use moeity_balance::{DispatchPolicy, Load, Plan, Planner};
 use moeity_core::Topology;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -49,7 +49,7 @@ fn measure(path: &Path) -> Result<Value> {
         |rows: &[Vec<f64>]| Load::new(rows.len(), rows.first().map_or(0, Vec::len), rows.concat());
     let (before, after) = (load(&case.logical_count)?, load(&case.logical_count_after_drift)?);
     let planner = Planner::new(Topology::new(ranks, slots)?.on_nodes(nodes)?);
-    let planner = groups.into_iter().fold(planner, Planner::groups).dispatch(Dispatch::Even);
+    let planner = groups.into_iter().fold(planner, Planner::groups).dispatch(DispatchPolicy::Even);
     let (fresh, plan_ms) = best_time(|| planner.plan(&before))?;
     let (repaired, replan_ms) = best_time(|| planner.replan(&after, &fresh.placement))?;
     Ok(json!({

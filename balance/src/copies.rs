@@ -1,6 +1,6 @@
 use moeity_core::{Error, Placement, Result, Topology};
 
-/// Where one expert's weights can be.
+/// Where one expert's weights can be. An engine must handle every case, so there will be no other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Location {
     /// A slot of the layer, numbered over all ranks.

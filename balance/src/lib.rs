@@ -13,6 +13,7 @@
 //! }
 //! # Ok::<(), moeity_core::Error>(())
 //! ```
+#![warn(missing_debug_implementations)]
 
 mod copies;
 mod load;
@@ -27,7 +28,7 @@ pub use copies::{Location, WeightCopy, copies};
 pub use load::Load;
 #[cfg(feature = "prometheus")]
 pub use metrics::Metrics;
-pub use planner::{Dispatch, Plan, Planner};
+pub use planner::{DispatchPolicy, Plan, Planner};
 /// The version of the crate that [`Metrics`] registers with.
 #[cfg(feature = "prometheus")]
 pub use prometheus_client;

@@ -65,7 +65,7 @@ impl Load {
     }
 
     /// Each expert's load, layer by layer.
-    pub fn rows(&self) -> std::slice::ChunksExact<'_, f64> {
+    pub fn rows(&self) -> impl ExactSizeIterator<Item = &[f64]> + DoubleEndedIterator + Clone {
         self.values.chunks_exact(self.experts)
     }
 }

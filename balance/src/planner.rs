@@ -5,9 +5,9 @@ use crate::search::{self, Layer, Row};
 use crate::{Load, sglang};
 
 /// How an engine shares an expert's rows among its replicas.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
-pub enum Dispatch {
+pub enum DispatchPolicy {
     /// In equal parts, as moeity does.
     #[default]
     Even,
@@ -22,7 +22,7 @@ pub enum Dispatch {
 pub struct Plan {
     /// The expert in each slot.
     pub placement: Placement,
-    /// What the planner's [`Dispatch`] will deliver: see [`Planner::imbalance`].
+    /// What the planner's [`DispatchPolicy`] will deliver: see [`Planner::imbalance`].
     pub imbalance: f64,
     /// No placement that keeps the planner's groups on nodes has a lower imbalance.
     pub lower_bound: f64,
@@ -33,33 +33,31 @@ pub struct Plan {
 
 /// Places experts on ranks. The same input gives the same plan on every machine.
 #[derive(Clone, Copy, Debug)]
+#[must_use]
 pub struct Planner {
     topology: Topology,
     groups: Option<usize>,
-    dispatch: Dispatch,
+    dispatch: DispatchPolicy,
     max_moves: Option<usize>,
 }
 
 impl Planner {
-    /// A planner that may put any expert on any rank, for [`Dispatch::Even`].
+    /// A planner that may put any expert on any rank, for [`DispatchPolicy::Even`].
     pub fn new(topology: Topology) -> Self {
-        Self { topology, groups: None, dispatch: Dispatch::Even, max_moves: None }
+        Self { topology, groups: None, dispatch: DispatchPolicy::Even, max_moves: None }
     }
 
     /// Keeps each of `groups` equal runs of experts on one node, with as many on every node.
-    #[must_use]
     pub fn groups(self, groups: usize) -> Self {
         Self { groups: Some(groups), ..self }
     }
 
     /// Plans for, and reports, what `dispatch` delivers.
-    #[must_use]
-    pub fn dispatch(self, dispatch: Dispatch) -> Self {
+    pub fn dispatch(self, dispatch: DispatchPolicy) -> Self {
         Self { dispatch, ..self }
     }
 
     /// Gives [`Self::replan`] a budget of moves, over all layers.
-    #[must_use]
     pub fn max_moves(self, moves: usize) -> Self {
         Self { max_moves: Some(moves), ..self }
     }
@@ -69,8 +67,8 @@ impl Planner {
         let trivial = Placement::trivial(self.topology, load.layers(), load.experts())?;
         let layers = self.layers(load)?;
         let rows = match self.dispatch {
-            Dispatch::Even => layers.iter().map(search::fresh).collect(),
-            Dispatch::SglangStatic => sglang::plan(&layers),
+            DispatchPolicy::Even => layers.iter().map(search::fresh).collect(),
+            DispatchPolicy::SglangStatic => sglang::plan(&layers),
         };
         self.finish(&layers, &trivial, rows)
     }
@@ -83,8 +81,8 @@ impl Planner {
     pub fn replan(&self, load: &Load, present: &Placement) -> Result<Plan> {
         let (layers, old) = (self.layers(load)?, self.rows(load, present)?);
         let rows = match self.dispatch {
-            Dispatch::Even => search::replan(&layers, &old, self.max_moves),
-            Dispatch::SglangStatic => sglang::replan(&layers, &old, self.max_moves),
+            DispatchPolicy::Even => search::replan(&layers, &old, self.max_moves),
+            DispatchPolicy::SglangStatic => sglang::replan(&layers, &old, self.max_moves),
         };
         self.finish(&layers, present, rows)
     }
@@ -97,8 +95,8 @@ impl Planner {
 
     fn delivered(&self, layers: &[Layer], rows: &[Row]) -> f64 {
         match self.dispatch {
-            Dispatch::Even => search::imbalance(layers, rows),
-            Dispatch::SglangStatic => sglang::imbalance(layers, rows),
+            DispatchPolicy::Even => search::imbalance(layers, rows),
+            DispatchPolicy::SglangStatic => sglang::imbalance(layers, rows),
         }
     }
 
@@ -132,7 +130,7 @@ impl Planner {
                 return refuse(format!("{nodes} nodes cannot share evenly"));
             }
         }
-        if self.dispatch == Dispatch::SglangStatic {
+        if self.dispatch == DispatchPolicy::SglangStatic {
             sglang::check_size(self.topology, load)?;
         }
         let groups = self.groups.filter(|_| nodes > 1);

@@ -50,7 +50,7 @@ impl Statistics {
     }
 
     /// For each rank, the rows that it sent to each rank, itself included.
-    pub fn traffic(&self) -> std::slice::ChunksExact<'_, u64> {
+    pub fn traffic(&self) -> impl ExactSizeIterator<Item = &[u64]> + DoubleEndedIterator + Clone {
         self.traffic.chunks_exact(self.ranks)
     }
 }

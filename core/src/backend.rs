@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use crate::ops::{Operations, RawStream, Runtime};
 use crate::{Result, Stream};
 
-/// One device and the operations on it. Clones are cheap and equal.
+/// One device and the operations on it. Clones are cheap, and are the same backend.
 #[derive(Clone)]
 pub struct Backend {
     pub(crate) ops: Arc<dyn Operations>,

@@ -59,14 +59,14 @@ impl fmt::Display for DType {
     }
 }
 
-/// A Rust type that a view can hold. Sealed.
-pub trait Element: bytemuck::Pod + Send + Sync + sealed::Sealed {
+/// A Rust type that a view can hold. No other crate can implement it.
+pub trait Element: Copy + Send + Sync + sealed::Sealed {
     /// The matching element type.
     const DTYPE: DType;
 }
 
 mod sealed {
-    pub trait Sealed {}
+    pub trait Sealed: bytemuck::Pod {}
 }
 
 macro_rules! elements {

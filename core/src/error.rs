@@ -5,50 +5,63 @@ use crate::{DType, Faults};
 /// The result of every fallible call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// What went wrong, with the argument, the value and the limit.
+/// What went wrong, with the argument, the value and the limit. The words of a message may change.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 #[non_exhaustive]
 #[expect(missing_docs, reason = "each message explains its fields")]
 pub enum Error {
+    /// An argument has the wrong element type.
     #[error("`{argument}` has type {found}, expected {expected}")]
     DType { argument: &'static str, found: DType, expected: String },
 
+    /// An argument has the wrong shape.
     #[error("`{argument}` has shape [{}, {}], expected {expected}", found[0], found[1])]
     Shape { argument: &'static str, found: [usize; 2], expected: String },
 
+    /// A size is above one of the [`limits`](crate::limits), or above what was set up.
     #[error("{what} is {value}, above the limit of {limit}")]
     Limit { what: &'static str, value: usize, limit: usize },
 
+    /// An argument is wrong in any other way.
     #[error("`{argument}` {reason}")]
     Invalid { argument: &'static str, reason: String },
 
+    /// This build or this machine lacks what the backend needs.
     #[error("the {backend} backend is unavailable: {reason}")]
     Unavailable { backend: &'static str, reason: String },
 
+    /// A kernel did not compile or load.
     #[error("cannot build kernel {kernel} for {target}: {reason}")]
     Compile { kernel: &'static str, target: String, reason: String },
 
+    /// A call to a vendor's driver or library failed.
     #[error("{call} failed with code {code}: {message}")]
     Driver { call: &'static str, code: i32, message: String },
 
+    /// An allocation failed.
     #[error("out of memory: cannot allocate {bytes} bytes")]
     OutOfMemory { bytes: usize },
 
+    /// What a [`Status`](crate::Status) had noted.
     #[error("the device reported {0}")]
     Faults(Faults),
 
+    /// Ranks of an exchange were set up differently.
     #[error("rank {peer} has {field} = {theirs}, but this rank has {ours}")]
     Mismatch { peer: usize, field: String, ours: String, theirs: String },
 
+    /// A step was refused on every rank. No row has moved, and the exchange goes on.
     #[error(
         "the batch needs {needed} rounds, but max_rounds is {allowed}; \
          a capacity of {capacity} rows would serve"
     )]
     TooManyRounds { needed: usize, allowed: usize, capacity: usize },
 
+    /// A rank stopped answering, which has ended the exchange.
     #[error("rank {peer} is lost: it gave up, or its {phase} missed the deadline")]
     PeerLost { peer: usize, phase: Phase },
 
+    /// Ranks' [`Replicas`](crate::Replicas) differ, which has ended the exchange.
     #[error("rank {peer} has another placement than rank 0; all must update on the same step")]
     PlacementMismatch { peer: usize },
 
@@ -69,7 +82,7 @@ impl Error {
 }
 
 /// What a rank waits for in one handshake of an exchange.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Phase {
     /// How many rows each peer has for each expert.

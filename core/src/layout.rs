@@ -4,20 +4,24 @@ use crate::{Error, Result, Spec};
 /// Where each expert's rows go. `docs/layouts.md` works an example of each preset.
 ///
 /// A layout fixes only the arrangement; [`Sort`](crate::Sort) takes any mix of outputs with it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
+#[must_use]
 pub struct Layout {
-    /// Where each expert starts.
+    /// For backends: where each expert starts.
+    #[doc(hidden)]
     pub arrangement: Arrangement,
-    /// Whether sorted indices are `(slot << 24) | token` instead of `token · slots + slot`.
+    /// For backends: whether a token's kth index is `(k << 24) | token` instead of `token · K + k`.
+    #[doc(hidden)]
     pub packed_indices: bool,
-    /// Whether experts that the expert map puts elsewhere keep their rows, under the id −1.
+    /// For backends: whether experts that the map puts elsewhere keep their rows, under the id −1.
+    #[doc(hidden)]
     pub keeps_remote: bool,
     length: Length,
 }
 
 /// Where each expert's rows start.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Arrangement {
     /// After the expert before it, on the next multiple of this many rows.
     Blocks(usize),
@@ -26,7 +30,7 @@ pub enum Arrangement {
 }
 
 /// Engines allocate the arrays themselves, each by its own bound on the padding.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 enum Length {
     WholeBlocks,
     Vllm,
@@ -69,6 +73,14 @@ impl Layout {
         Self { keeps_remote: true, ..self }
     }
 
+    /// The multiple of rows that each expert starts on; `None` in a masked layout.
+    pub const fn block_size(&self) -> Option<usize> {
+        match self.arrangement {
+            Arrangement::Blocks(block) => Some(block),
+            Arrangement::Masked(_) => None,
+        }
+    }
+
     /// Entries in the counts; the offsets have one more.
     pub fn experts(&self, spec: &Spec) -> usize {
         match spec.local_experts {
@@ -79,7 +91,7 @@ impl Layout {
 
     /// Rows that `tokens` tokens can need, padding included: the length of every per-row output.
     pub fn rows(&self, spec: &Spec, tokens: usize) -> Result<usize> {
-        let assignments = tokens.saturating_mul(spec.slots());
+        let assignments = tokens.saturating_mul(spec.ids_per_token());
         at_most("the number of assignments (tokens × top_k)", assignments, MAX_ROWS)?;
         if self.packed_indices {
             at_most("the number of tokens with packed indices", tokens, MAX_PACKED_TOKENS)?;
@@ -90,7 +102,7 @@ impl Layout {
             (Arrangement::Blocks(block), Length::Vllm) => padded(assignments, all, block),
             (Arrangement::Blocks(block), Length::Aiter) => {
                 let rows = assignments.saturating_add(all.saturating_mul(block));
-                rows.saturating_sub(spec.slots()).max(least)
+                rows.saturating_sub(spec.ids_per_token()).max(least)
             }
             _ => least,
         };
@@ -106,10 +118,7 @@ impl Layout {
     /// For backends: the blocks that `rows` rows make.
     #[doc(hidden)]
     pub fn blocks_in(&self, rows: usize) -> usize {
-        match self.arrangement {
-            Arrangement::Blocks(block) => rows.div_ceil(block),
-            Arrangement::Masked(_) => 0,
-        }
+        self.block_size().map_or(0, |block| rows.div_ceil(block))
     }
 
     /// The fewest rows that hold any spread of `assignments` over `experts`.

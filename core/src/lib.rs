@@ -38,7 +38,7 @@ pub use dtype::{DType, Element};
 pub use error::{Error, Phase, Result};
 pub use exchange::{
     ADDRESS_BYTES, CombineInto, Communicator, Dispatch, Endpoint, Exchange, ExchangeSize,
-    ExchangeSpec, Plan, Round, Step, TokenBatch, Transport,
+    ExchangeSpec, Round, Routes, Step, TokenBatch, Transport,
 };
 pub use experts::{ExpertBatch, Experts, GatedMlp, MlpWeights, Projection, RowIndex};
 pub use half::{bf16, f16};

@@ -1,4 +1,6 @@
 //! The largest sizes that every backend takes. Anything larger is an [`Error::Limit`].
+//!
+//! A later release may raise them.
 
 use crate::{Error, Result};
 
@@ -6,7 +8,7 @@ use crate::{Error, Result};
 pub const MAX_EXPERTS: usize = 2048;
 /// Experts chosen for one token.
 pub const MAX_TOP_K: usize = 64;
-/// Shared experts fused into the routes as extra slots.
+/// Shared experts fused into the routes as extra ids.
 pub const MAX_SHARED_EXPERTS: usize = 16;
 /// Groups of experts in a router.
 pub const MAX_GROUPS: usize = 256;
@@ -14,7 +16,7 @@ pub const MAX_GROUPS: usize = 256;
 pub const MAX_HIDDEN: usize = 65_536;
 /// Assignments in a batch, and rows in a layout with their padding.
 pub const MAX_ROWS: usize = i32::MAX as usize;
-/// Tokens in a batch whose layout packs the slot and the token into one entry.
+/// Tokens in a batch whose layout is [`aiter`](crate::Layout::aiter)'s, which packs a token into 24 bits.
 pub const MAX_PACKED_TOKENS: usize = (1 << 24) - 1;
 /// Ranks in an exchange.
 pub const MAX_RANKS: usize = 1024;

@@ -140,7 +140,7 @@ impl Placement {
     }
 
     /// The expert in each slot, layer by layer.
-    pub fn rows(&self) -> std::slice::ChunksExact<'_, u32> {
+    pub fn rows(&self) -> impl ExactSizeIterator<Item = &[u32]> + DoubleEndedIterator + Clone {
         self.table.chunks_exact(self.topology.slots)
     }
 }

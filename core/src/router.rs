@@ -4,6 +4,7 @@ use crate::{Error, Result};
 /// How a token's logits become expert ids and weights. `docs/routing.md` has the contract.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
+#[must_use]
 pub struct Router {
     /// The function from logits to scores.
     pub score: Score,

@@ -4,6 +4,7 @@ use crate::{Error, Result, Router};
 /// What a model fixes about its MoE layers. [`Moe::plan`](crate::Moe::plan) checks it.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
+#[must_use]
 pub struct Spec {
     /// Routed experts that have weights.
     pub experts: usize,
@@ -14,8 +15,8 @@ pub struct Spec {
     /// Routed experts, with ids from `experts` up, that return their input.
     pub identity_experts: usize,
     /// Experts, with ids from `experts` up, that every token takes after its routed ones.
-    pub shared_experts: usize,
-    /// The weight of each of those slots.
+    pub fused_shared_experts: usize,
+    /// The weight of each of those.
     pub shared_weight: f32,
     /// Whether the weight multiplies an expert's input instead of its output.
     pub weight_on_input: bool,
@@ -31,7 +32,7 @@ impl Spec {
             top_k,
             router: None,
             identity_experts: 0,
-            shared_experts: 0,
+            fused_shared_experts: 0,
             shared_weight: 1.0,
             weight_on_input: false,
             local_experts: None,
@@ -48,10 +49,10 @@ impl Spec {
         Self { identity_experts: count, ..self }
     }
 
-    /// Gives every token `count` more slots, for shared experts that run in the routed experts'
+    /// Gives every token `count` more ids, for shared experts that run in the routed experts'
     /// GEMM. `weight` is theirs as it stands: it is neither renormalised nor scaled.
     pub fn fused_shared_experts(self, count: usize, weight: f32) -> Self {
-        Self { shared_experts: count, shared_weight: weight, ..self }
+        Self { fused_shared_experts: count, shared_weight: weight, ..self }
     }
 
     /// Applies the weights in permute instead of in combine (Llama 4).
@@ -70,14 +71,14 @@ impl Spec {
         self.experts.saturating_add(self.identity_experts)
     }
 
-    /// Ids and weights of one token: routed and fused shared slots.
-    pub fn slots(&self) -> usize {
-        self.top_k.saturating_add(self.shared_experts)
+    /// Ids and weights of one token: `top_k`, and one for each fused shared expert.
+    pub fn ids_per_token(&self) -> usize {
+        self.top_k.saturating_add(self.fused_shared_experts)
     }
 
     /// Experts that get rows, on all devices together: routed and fused shared ones.
     pub fn computed_experts(&self) -> usize {
-        self.experts.saturating_add(self.shared_experts)
+        self.experts.saturating_add(self.fused_shared_experts)
     }
 
     /// Checks the spec as planning does, without a backend.
@@ -90,12 +91,16 @@ impl Spec {
         positive("top_k", self.top_k)?;
         at_most("the number of experts", self.logits(), MAX_EXPERTS)?;
         at_most("top_k", self.top_k, MAX_TOP_K)?;
-        at_most("the number of fused shared experts", self.shared_experts, MAX_SHARED_EXPERTS)?;
+        at_most(
+            "the number of fused shared experts",
+            self.fused_shared_experts,
+            MAX_SHARED_EXPERTS,
+        )?;
         if self.top_k > self.logits() {
             let reason = format!("is {}, but there are only {} experts", self.top_k, self.logits());
             return Err(Error::invalid("top_k", reason));
         }
-        if self.identity_experts > 0 && self.shared_experts > 0 {
+        if self.identity_experts > 0 && self.fused_shared_experts > 0 {
             let reason = "and fused shared experts would take the same ids; use one or the other";
             return Err(Error::invalid("identity_experts", reason));
         }

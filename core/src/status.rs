@@ -48,7 +48,7 @@ impl Status {
 }
 
 /// A set of faults.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Faults(u32);
 
 impl Faults {

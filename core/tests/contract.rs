@@ -29,7 +29,8 @@ fn log_odds<const N: usize>(scores: [f32; N]) -> [f32; N] {
 #[track_caller]
 fn routes(spec: Spec, input: RouteInput<'_>, expected: &[(i64, f32)]) -> Faults {
     let (moe, stream) = plan(spec).unwrap();
-    let (tokens, slots, mut status) = (input.tokens(), spec.slots(), Status::new(&stream).unwrap());
+    let (tokens, slots, mut status) =
+        (input.tokens(), spec.ids_per_token(), Status::new(&stream).unwrap());
     let (mut ids, mut weights) = (vec![7_i64; expected.len()], vec![7_f32; expected.len()]);
     let id_view = ViewMut::new(&mut ids, tokens, slots).unwrap();
     let weight_view = ViewMut::new(&mut weights, tokens, slots).unwrap();
@@ -137,7 +138,7 @@ fn combined<'a>(
 ) -> Result<f32> {
     let ((moe, stream), mut sum) = (plan(spec)?, [f32::NAN]);
     let (rows, output) = (View::new(rows, rows.len(), 1)?, ViewMut::vector(&mut sum));
-    let combine = Combine::by_slot(rows, View::vector(ids), View::vector(weights), output);
+    let combine = Combine::by_assignment(rows, View::vector(ids), View::vector(weights), output);
     moe.combine(&stream, options(combine)).map(|()| sum[0])
 }
 
@@ -158,7 +159,7 @@ fn combine_rounds_once() -> Result<()> {
     let rows = [256.0, 1.0, 1.0].map(bf16::from_f32);
     let (ids, weights) = (View::vector(&[0, 1, 2]), View::vector(&[1_f32; 3]));
     let combine =
-        Combine::by_slot(View::new(&rows, 3, 1)?, ids, weights, ViewMut::vector(&mut sum));
+        Combine::by_assignment(View::new(&rows, 3, 1)?, ids, weights, ViewMut::vector(&mut sum));
     moe.combine(&stream, combine)?;
     assert_eq!(sum[0].to_f32(), 258.0);
     Ok(())

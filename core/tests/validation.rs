@@ -153,7 +153,7 @@ fn every_argument_of_combine_is_checked() {
         let (ids, weights) = (a.input("ids", (I64, 3, 2)), a.input("weights", (F32, 3, 2)));
         let (rows, output) = (a.input("rows", (BF16, 6, 5)), a.output("output", (F32, 3, 5)));
         let shared = Shared::new(a.input("shared", (F32, 3, 5)));
-        let combine = Combine::by_slot(rows, ids, weights, output)
+        let combine = Combine::by_assignment(rows, ids, weights, output)
             .expert_map(a.input("expert_map", (I32, 4, 1)))
             .identity_input(a.input("identity_input", (BF16, 3, 5)))
             .shared(shared.gate(a.input("shared gate", (F32, 3, 1))));
@@ -271,7 +271,8 @@ fn arguments_that_do_not_go_together_are_refused() -> Result<()> {
     refuses(sort(spec(), masked), "`block_experts` do not exist");
 
     let permute = |hidden| Permute::new(empty(F32, hidden).into_view(), ids, empty(F32, hidden));
-    let combine = |n| Combine::by_slot(empty(F32, n).into_view(), ids, weights, empty(F32, n));
+    let combine =
+        |n| Combine::by_assignment(empty(F32, n).into_view(), ids, weights, empty(F32, n));
     let (moe, on_input) = (plan(spec())?, plan(spec().weight_on_input())?);
     for (hidden, words) in [(0, "must be at least 1"), (65_537, "above the limit of 65536")] {
         refuses(moe.permute(stream, permute(hidden)), words);

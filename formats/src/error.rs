@@ -11,13 +11,17 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub enum Error {
     /// A file or a model is missing, unreadable or not what it should be.
     #[error("{}: {reason}", path.display())]
+    #[non_exhaustive]
     Input { path: PathBuf, reason: String },
 
+    /// Writing a file failed.
     #[error("cannot write {}: {cause}", path.display())]
+    #[non_exhaustive]
     Write { path: PathBuf, cause: io::Error },
 
     /// The network or the hub failed; another try may succeed.
     #[error("{model}: {reason}")]
+    #[non_exhaustive]
     Download { model: String, reason: String },
 }
 

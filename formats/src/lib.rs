@@ -8,6 +8,7 @@
 //! let block = Checkpoint::open("Qwen3-30B-A3B")?.block(12)?;
 //! # Ok::<(), moeity_formats::Error>(())
 //! ```
+#![warn(missing_debug_implementations)]
 
 mod checkpoint;
 mod config;
@@ -33,4 +34,6 @@ pub use output::OutputFile;
 pub use placement::{PlacementFormat, read_placement, read_placement_for};
 pub use recording::{read_recording, recording_from_bytes, recording_to_bytes};
 pub use tensor::Tensor;
+// For the command and the tests. Engines have readers of safetensors of their own.
+#[doc(hidden)]
 pub use tensor_file::TensorFile;

@@ -6,7 +6,7 @@ use tempfile::NamedTempFile;
 
 use crate::{Error, Result, Tensor, tensor_file};
 
-/// A file that will appear whole or not at all.
+/// A file that will appear whole or not at all. If writing fails, an older file stays as it was.
 #[derive(Debug)]
 pub struct OutputFile {
     path: PathBuf,
@@ -43,12 +43,14 @@ impl OutputFile {
         Error::input(&self.path, reason)
     }
 
-    /// Writes `tensors` as a safetensors file.
+    /// For the command: writes `tensors` as a safetensors file.
+    #[doc(hidden)]
     pub fn write_tensors(self, tensors: &[(&str, &Tensor)]) -> Result<()> {
         self.write(|file| tensor_file::write(file, tensors))
     }
 
-    /// Writes whatever `content` writes. If that fails, an older file stays as it was.
+    /// For the command: writes whatever `content` writes.
+    #[doc(hidden)]
     pub fn write(self, content: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
         let fill = |file: &fs::File| {
             let mut buffered = BufWriter::new(file);

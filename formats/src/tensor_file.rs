@@ -31,6 +31,7 @@ const FLOATS: &[DType] = &[DType::F32, DType::F16, DType::BF16];
 const IDS: &[DType] = &[DType::I32, DType::U32, DType::I64];
 
 /// A safetensors file. It is mapped, so only the tensors in use are ever read.
+#[doc(hidden)]
 pub struct TensorFile {
     path: PathBuf,
     storage: Storage,

@@ -4,6 +4,7 @@
 //! until [`Profiler::collect`], or ever if a [`Window`] has its own thread write the files. With the
 //! feature `traces`, `TraceFile` writes a [`Trace`] for other tools, and `Analysis` makes a report.
 //! `docs/profiling.md` is the manual.
+#![warn(missing_debug_implementations)]
 
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/profiling.md")]
@@ -37,7 +38,7 @@ pub use profiler::Profiler;
 #[cfg(feature = "traces")]
 pub use report::{Analysis, Cause, Finding, HotExpert, Report, Saving};
 pub use scope::{Activity, Scope};
-pub use trace::{Span, Statistics, StepTrace, Trace};
+pub use trace::{Span, SpanStatistics, StepTrace, Trace};
 pub use window::Window;
 
 /// Locks, whatever became of an earlier holder: no panic leaves our state half changed.

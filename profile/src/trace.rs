@@ -83,7 +83,7 @@ pub struct Span {
 /// The durations of one tag's spans in one layer.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct Statistics {
+pub struct SpanStatistics {
     /// The tag.
     pub tag: Arc<str>,
     /// The layer.
@@ -113,7 +113,7 @@ impl Span {
 
 impl Trace {
     /// Figures for each tag and layer, in that order.
-    pub fn statistics(&self) -> Vec<Statistics> {
+    pub fn statistics(&self) -> Vec<SpanStatistics> {
         let mut groups = BTreeMap::<_, Vec<Duration>>::new();
         for span in self.steps.iter().flat_map(|step| &step.spans) {
             groups.entry((&span.tag, span.layer)).or_default().push(span.duration());
@@ -124,7 +124,7 @@ impl Trace {
             let [median, p99, max] = [50, 99, 100].map(|p| times[(count * p).div_ceil(100) - 1]);
             let total: u128 = times.iter().map(Duration::as_nanos).sum();
             let mean = Duration::from_nanos((total / count as u128) as u64);
-            Statistics { tag: tag.clone(), layer, count, mean, median, p99, max }
+            SpanStatistics { tag: tag.clone(), layer, count, mean, median, p99, max }
         };
         groups.into_iter().map(figures).collect()
     }

@@ -1,8 +1,8 @@
 use moeity_core::{Backend, Communicator, Result};
 
 /// The name of a group of NCCL or RCCL ranks: an `ncclUniqueId`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct NcclId(pub [u8; moeity_nccl::ID_BYTES]);
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct NcclId(pub [u8; 128]);
 
 impl NcclId {
     /// Starts a group. One rank calls this, and hands the bytes to all by any means.

@@ -1,5 +1,7 @@
 //! The arguments of one pass, and the stages that every layer has.
 
+use std::fmt;
+
 use moeity_core::{
     Error, GatedMlp, Projection, Record, Replicas, Result, RouteInput, Shape, Shared, Status,
     Stream, View, ViewMut,
@@ -9,7 +11,7 @@ use moeity_profile::Profiler;
 use super::spans::Spans;
 
 /// A part of a pass.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Stage {
     /// From tokens to logits.
@@ -35,6 +37,7 @@ enum Source<'a> {
 }
 
 /// The arguments of [`Layer::forward`](crate::Layer::forward).
+#[must_use]
 pub struct Forward<'a, 'w> {
     pub(super) input: View<'a>,
     pub(super) output: ViewMut<'a>,
@@ -48,6 +51,16 @@ pub struct Forward<'a, 'w> {
     pub(super) status: Option<&'a Status>,
     pub(super) spans: Spans<'a>,
     observer: Option<Observer<'a>>,
+}
+
+impl fmt::Debug for Forward<'_, '_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { input, output, .. } = self;
+        f.debug_struct("Forward")
+            .field("input", input)
+            .field("output", output)
+            .finish_non_exhaustive()
+    }
 }
 
 impl<'a, 'w> Forward<'a, 'w> {

@@ -2,8 +2,8 @@
 
 use moeity_core::limits::MAX_HIDDEN;
 use moeity_core::{
-    Arrangement, Buffer, Combine, DType, Error, ExpertBatch, Experts, Layout, Moe, Permute, Result,
-    RouteInput, RowIndex, Shape, Sort, Stream, ViewMut,
+    Buffer, Combine, DType, Error, ExpertBatch, Experts, Layout, Moe, Permute, Result, RouteInput,
+    RowIndex, Shape, Sort, Stream, ViewMut,
 };
 
 use super::{Forward, Stage};
@@ -60,7 +60,7 @@ impl Local {
             layout,
             (input.dtype(), input.rows(), input.cols()),
         )?)?;
-        let has_blocks = matches!(layout.arrangement, Arrangement::Blocks(_));
+        let has_blocks = layout.block_size().is_some();
         let sort = Sort::new(layout)
             .positions(positions.reborrow())
             .counts(counts.reborrow())
@@ -115,7 +115,7 @@ fn shapes(moe: &Moe, layout: Layout, (dtype, tokens, hidden): Shape) -> Result<[
     let (rows, experts) = (layout.rows(spec, tokens)?, layout.experts(spec));
     Ok([
         (dtype, rows, hidden),
-        (DType::I32, tokens, spec.slots()),
+        (DType::I32, tokens, spec.ids_per_token()),
         words(experts),
         words(experts + 1),
         words(rows),

@@ -79,7 +79,7 @@ impl Layer {
         }
     }
 
-    /// The ids (i32) and the weights (f32) of the last pass, each `[tokens, slots]`.
+    /// The ids (i32) and the weights (f32) of the last pass, each `[tokens, ids_per_token]`.
     pub fn routes(&mut self) -> Result<(View<'_>, View<'_>)> {
         let (dtype, _, hidden) = self.largest;
         let shapes = route_shapes(self.moe.spec(), (dtype, self.tokens, hidden));
@@ -170,8 +170,8 @@ fn exchange_tokens(
 /// Ids, weights, logits, the shared expert's output, and its gate.
 fn route_shapes(spec: &Spec, (dtype, tokens, hidden): Shape) -> [Shape; 5] {
     [
-        (DType::I32, tokens, spec.slots()),
-        (DType::F32, tokens, spec.slots()),
+        (DType::I32, tokens, spec.ids_per_token()),
+        (DType::F32, tokens, spec.ids_per_token()),
         (DType::F32, tokens, spec.logits()),
         (dtype, tokens, hidden),
         (DType::F32, tokens, 1),

@@ -30,7 +30,8 @@ impl<'a> Spans<'a> {
     }
 
     pub fn describe(&mut self, spec: &Spec, input: Shape, is_parallel: bool) {
-        let sizes = |_| Sizes { input, logits: spec.logits(), slots: spec.slots(), is_parallel };
+        let sizes =
+            |_| Sizes { input, logits: spec.logits(), slots: spec.ids_per_token(), is_parallel };
         self.sizes = self.profiler.map(sizes);
     }
 

@@ -1,5 +1,5 @@
 use fastrand::Rng;
-use moeity_balance::{Dispatch, Load, Planner};
+use moeity_balance::{DispatchPolicy, Load, Planner};
 use moeity_core::Placement;
 
 use crate::support::*;
@@ -97,7 +97,7 @@ fn plans_are_the_same_everywhere() {
     let count = |at: u64, drift: u64| 100 + at * at % 997 + at * drift % 101;
     let counts = |drift| (0..8 * 256).map(|at| count(at, drift)).collect::<Vec<_>>();
     let [before, after] = [3, 7].map(|drift| Load::from_counts(8, 256, &counts(drift)).unwrap());
-    let hashes = [Dispatch::Even, Dispatch::SglangStatic].map(|dispatch| {
+    let hashes = [DispatchPolicy::Even, DispatchPolicy::SglangStatic].map(|dispatch| {
         let planner = problem.planner().dispatch(dispatch);
         let plan = planner.replan(&after, &planner.plan(&before).unwrap().placement).unwrap();
         let slots = plan.placement.rows().flatten();
@@ -110,7 +110,7 @@ fn plans_are_the_same_everywhere() {
 fn bad_input_is_refused_by_name() {
     let (planner, six) = (Planner::new(topology(4, 8, 2)), load(&[[1; 6]]));
     let other = Placement::trivial(topology(2, 8, 1), 1, 6).unwrap();
-    let many = Planner::new(topology(1024, 4096, 1)).dispatch(Dispatch::SglangStatic);
+    let many = Planner::new(topology(1024, 4096, 1)).dispatch(DispatchPolicy::SglangStatic);
     for (error, cause) in [
         (Load::new(1, 2, vec![1.0, -2.0]).unwrap_err(), "negative (-2) for expert 1 of layer 0"),
         (

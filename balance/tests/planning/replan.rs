@@ -1,10 +1,10 @@
 use fastrand::Rng;
-use moeity_balance::{Dispatch, Planner};
+use moeity_balance::{DispatchPolicy, Planner};
 use moeity_core::Placement;
 
 use crate::support::*;
 
-const DISPATCHES: [Dispatch; 2] = [Dispatch::Even, Dispatch::SglangStatic];
+const DISPATCHES: [DispatchPolicy; 2] = [DispatchPolicy::Even, DispatchPolicy::SglangStatic];
 
 fn assert_keeps_slots(old: &Placement, new: &Placement) {
     for (old, new) in ranks(old).zip(ranks(new)) {

@@ -1,5 +1,5 @@
 use fastrand::Rng;
-use moeity_balance::{Dispatch, Load, Planner};
+use moeity_balance::{DispatchPolicy, Load, Planner};
 use moeity_core::Placement;
 use serde::Deserialize;
 
@@ -23,7 +23,7 @@ fn the_reported_imbalance_is_what_sglangs_loader_delivers() {
         let (topology, experts) = (topology(ranks, map[0].len(), nodes), load[0].len());
         let load = Load::from_counts(load.len(), experts, &load.concat()).unwrap();
         let placement = Placement::new(topology, experts, map.concat()).unwrap();
-        let planner = Planner::new(topology).dispatch(Dispatch::SglangStatic);
+        let planner = Planner::new(topology).dispatch(DispatchPolicy::SglangStatic);
         assert_close(planner.imbalance(&load, &placement).unwrap(), delivered);
     }
 }
@@ -33,7 +33,7 @@ fn planning_for_the_rule_delivers_what_even_shares_promise() {
     for problem in [Problem::large(32, 4, None), Problem::large(32, 4, Some(8))] {
         let [load, _] = problem.drifting_load(&mut Rng::with_seed(6));
         let even = problem.planner().plan(&load).unwrap();
-        let planner = problem.planner().dispatch(Dispatch::SglangStatic);
+        let planner = problem.planner().dispatch(DispatchPolicy::SglangStatic);
         let plan = planner.plan(&load).unwrap();
         let unaware = planner.imbalance(&load, &even.placement).unwrap();
         assert!(unaware > even.imbalance * 1.03);

@@ -1,5 +1,6 @@
 //! A model's MoE blocks, as modules.
 
+use std::fmt;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, ThreadId};
@@ -52,7 +53,7 @@ impl Workspace {
         device: &Device,
         gather: impl FnOnce(&[u8]) -> Result<Vec<Vec<u8>>>,
     ) -> Result<Self> {
-        if spec.placed_slots().is_some() {
+        if spec.has_expert_slots() {
             return Err(invalid("spec", "has expert_slots, but a block takes a run of experts"));
         }
         let context = Context::new(device)?;
@@ -149,6 +150,16 @@ impl Workspace {
     }
 }
 
+impl fmt::Debug for Workspace {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Shared { spec, experts, .. } = &*self.0;
+        f.debug_struct("Workspace")
+            .field("spec", spec)
+            .field("experts", experts)
+            .finish_non_exhaustive()
+    }
+}
+
 impl Shared {
     fn lock(&self) -> Result<MutexGuard<'_, State>> {
         let (mut state, thread) =
@@ -162,7 +173,7 @@ impl Shared {
     }
 }
 
-/// A gate, routed experts and any shared ones, without the residual. Tokens are the last dimension.
+/// A gate, routed experts and any shared ones, without the residual. A token is the last dimension.
 pub struct MoeBlock {
     /// The routed experts, and the shared one.
     experts: Mutex<(GatedMlp<'static>, Option<GatedMlp<'static>>)>,
@@ -214,6 +225,16 @@ impl MoeBlock {
             .iter()
             .fold(pass, |pass, recorder| pass.record(recorder.layer(self.layer)));
         layer.forward(stream, pass, routed)
+    }
+}
+
+impl fmt::Debug for MoeBlock {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { layer, workspace, .. } = self;
+        f.debug_struct("MoeBlock")
+            .field("layer", layer)
+            .field("workspace", workspace)
+            .finish_non_exhaustive()
     }
 }
 

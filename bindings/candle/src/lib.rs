@@ -21,6 +21,7 @@ mod storage;
 mod weights;
 
 pub use block::{MoeBlock, Workspace};
+/// The version of `moeity` that this crate takes specs and layouts of.
 pub use moeity;
 pub use stages::{Moe, Sorted};
 

@@ -40,7 +40,7 @@ impl Moe {
 
     /// Returns each token's expert ids (u32) and weights (f32). `bias` counts only for the choice.
     pub fn route(&self, logits: &Tensor, bias: Option<&Tensor>) -> Result<(Tensor, Tensor)> {
-        let (context, shape) = (&self.context, with_last(logits, self.moe.spec().slots()));
+        let (context, shape) = (&self.context, with_last(logits, self.moe.spec().ids_per_token()));
         let (logits, bias) = (
             context.input("logits", logits)?,
             bias.map(|it| context.input("bias", it)).transpose()?,
@@ -117,7 +117,9 @@ impl Moe {
                 weights.view(),
                 output.view()?,
             ),
-            None => Combine::by_slot(input.view(), slots.view(), weights.view(), output.view()?),
+            None => {
+                Combine::by_assignment(input.view(), slots.view(), weights.view(), output.view()?)
+            }
         };
         self.moe.combine(&context.stream, combine).or_candle()?;
         Ok(output.into_tensor())

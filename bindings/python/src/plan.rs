@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use moeity::Topology;
-use moeity::balance::{self, Dispatch, Load, Location};
+use moeity::balance::{self, DispatchPolicy, Load, Location};
 use pyo3::prelude::*;
 
 use crate::call::{Object, With};
@@ -103,8 +103,8 @@ impl Planner {
         max_moves: Option<usize>,
     ) -> Result<Self> {
         let dispatch = match dispatch {
-            "even" => Dispatch::Even,
-            "sglang-static" => Dispatch::SglangStatic,
+            "even" => DispatchPolicy::Even,
+            "sglang-static" => DispatchPolicy::SglangStatic,
             _ => {
                 return Err(invalid(
                     "dispatch",

@@ -141,7 +141,7 @@ impl Trace {
     /// For each tag and layer: the count, and the mean, median, p99 and max in seconds.
     #[getter]
     fn statistics<'py>(&self, py: Python<'py>) -> PyResult<Vec<Bound<'py, PyDict>>> {
-        let describe = |it: profile::Statistics| {
+        let describe = |it: profile::SpanStatistics| {
             let fields = PyDict::new(py);
             fields.set_item("tag", &*it.tag)?;
             fields.set_item("layer", it.layer)?;

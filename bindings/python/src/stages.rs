@@ -101,7 +101,8 @@ impl Moe {
             .with(call.optional("mask", &mask)?, RouteInput::mask)
             .with(call.optional("token_count", &token_count)?, RouteInput::token_count)
             .with(hashed, |input, (table, ids)| input.hashed(table, ids));
-        let ((ids, weights), dimensions) = (out.unzip(), call.dimensions(self.spec.slots()));
+        let ((ids, weights), dimensions) =
+            (out.unzip(), call.dimensions(self.spec.ids_per_token()));
         let (ids, ids_view) = call.output("ids", ids, DType::I32, &dimensions)?;
         let (weights, weights_view) = call.output("weights", weights, DType::F32, &dimensions)?;
         self.run(&call, |moe, stream, status| {
@@ -254,7 +255,7 @@ impl Moe {
         let (out, view) = call.output("out", out, rows.dtype(), &call.dimensions(rows.cols()))?;
         let combine = match call.optional("positions", &positions)? {
             Some(positions) => Combine::permuted(rows, positions, ids, weights, view),
-            None => Combine::by_slot(rows, ids, weights, view),
+            None => Combine::by_assignment(rows, ids, weights, view),
         };
         let combine = combine
             .when(weights_applied, Combine::weights_applied)

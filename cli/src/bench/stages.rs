@@ -10,7 +10,7 @@ use crate::failure::Result;
 
 /// Ids, weights, positions and the sort's scratch.
 fn routes(bench: &Bench<'_>, moe: &Moe, tokens: usize) -> Result<(Buffer, [moeity::Shape; 4])> {
-    let slots = moe.spec().slots();
+    let slots = moe.spec().ids_per_token();
     let shapes = [
         (I32, tokens, slots),
         (F32, tokens, slots),

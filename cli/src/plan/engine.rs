@@ -38,7 +38,7 @@ pub enum Dispatch {
     SglangStatic,
 }
 
-impl From<Dispatch> for moeity::balance::Dispatch {
+impl From<Dispatch> for moeity::balance::DispatchPolicy {
     fn from(dispatch: Dispatch) -> Self {
         match dispatch {
             Dispatch::Even => Self::Even,

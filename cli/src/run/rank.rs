@@ -80,7 +80,7 @@ impl Outcome {
             fits.then(|| Tensor::from_bytes(bytes, dtype, &[rows, cols]))
                 .ok_or_else(|| Failure::usage("the ranks read different inputs"))
         };
-        let (slots, hidden) = (workload.spec.slots(), &workload.hidden);
+        let (slots, hidden) = (workload.spec.ids_per_token(), &workload.hidden);
         let answer = Answer {
             ids: matrix(1, DType::I32, slots)?,
             weights: matrix(2, DType::F32, slots)?,

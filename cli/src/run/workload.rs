@@ -70,10 +70,9 @@ impl Workload {
         };
         let hidden = matrix(logits.rows(), HIDDEN, 1.0);
         let mut linear = |outputs, inputs| matrix(outputs, inputs, 1.0 / inputs as f32);
-        let expert = |_| Mlp {
-            gate: linear(INTERMEDIATE, HIDDEN),
-            up: linear(INTERMEDIATE, HIDDEN),
-            down: linear(HIDDEN, INTERMEDIATE),
+        let expert = |_| {
+            let (gate, up) = (linear(INTERMEDIATE, HIDDEN), linear(INTERMEDIATE, HIDDEN));
+            Mlp::new(gate, up, linear(HIDDEN, INTERMEDIATE))
         };
         Ok(Self {
             name: "router logits of granite-3.1-1b-a400m layer 12, seeded experts".to_owned(),

@@ -50,7 +50,7 @@ impl Agreement {
             ("experts", spec.experts.to_string()),
             ("top_k", spec.top_k.to_string()),
             ("identity_experts", spec.identity_experts.to_string()),
-            ("fused_shared_experts", spec.shared_experts.to_string()),
+            ("fused_shared_experts", spec.fused_shared_experts.to_string()),
             (
                 "expert_slots",
                 exchange.expert_slots.map_or("none".into(), |slots| slots.to_string()),

@@ -11,6 +11,7 @@ use crate::{
 
 /// The arguments of [`Exchange::dispatch`](crate::Exchange::dispatch).
 #[derive(Clone, Copy, Debug)]
+#[must_use]
 pub struct Dispatch<'a> {
     pub(super) rows: View<'a>,
     pub(super) scales: Option<View<'a>>,
@@ -35,7 +36,7 @@ pub(super) struct Outgoing {
 
 impl<'a> Dispatch<'a> {
     /// Sends `rows`, one for each token, to the experts that `ids` name. `ids` (i32, u32 or i64,
-    /// from any router) and `weights` (f32) are contiguous `[tokens, slots]`.
+    /// from any router) and `weights` (f32) are contiguous `[tokens, ids_per_token]`.
     pub fn new(rows: View<'a>, ids: View<'a>, weights: View<'a>) -> Self {
         Self {
             rows,
@@ -62,7 +63,7 @@ impl<'a> Dispatch<'a> {
     }
 
     /// Adds this rank's tokens to a recorder, in the same launches. A step that is refused, or that
-    /// reuses a [`Plan`](crate::Plan), adds nothing.
+    /// reuses [`Routes`](crate::Routes), adds nothing.
     pub fn record(self, record: Record<'a>) -> Self {
         Self { record: Some(record), ..self }
     }
@@ -139,6 +140,7 @@ impl<'a> Dispatch<'a> {
 
 /// The arguments of [`Step::combine`](crate::Step::combine). A plain output converts to it.
 #[derive(Debug)]
+#[must_use]
 pub struct CombineInto<'a> {
     output: ViewMut<'a>,
     shared: Option<Shared<'a>>,

@@ -40,7 +40,7 @@ impl Geometry {
         check_sizes(&spec)?;
         check_options(&spec)?;
         let ExchangeSpec { ranks, max_tokens, by_token, .. } = spec;
-        let (slots, logical) = (spec.spec.slots(), spec.spec.computed_experts());
+        let (slots, logical) = (spec.spec.ids_per_token(), spec.spec.computed_experts());
         let experts = spec.expert_slots.unwrap_or(logical);
         let (buckets, counted) = if by_token { (ranks, ranks) } else { (experts, logical) };
         let delivery = match spec.transport {
@@ -141,7 +141,7 @@ fn check_sizes(spec: &ExchangeSpec) -> Result<()> {
         Topology::new(spec.ranks, slots)?.check_room(spec.spec.computed_experts())?;
     }
     positive("max_tokens", spec.max_tokens)?;
-    let all = spec.max_tokens.saturating_mul(spec.ranks * spec.spec.slots());
+    let all = spec.max_tokens.saturating_mul(spec.ranks * spec.spec.ids_per_token());
     at_most("the number of assignments (ranks × max_tokens × top_k)", all, MAX_ROWS)?;
     hidden_size(spec.hidden)?;
     positive("payload columns", spec.payload.columns)?;
@@ -167,7 +167,7 @@ fn check_options(exchange: &ExchangeSpec) -> Result<()> {
     let &ExchangeSpec { spec, layout, payload, by_token, .. } = exchange;
     let is_masked = matches!(layout.arrangement, Arrangement::Masked(_));
     let can_weigh = DType::FLOATS.contains(&payload.dtype) && payload.scales.is_none()
-        || payload.quantized_as.is_some() && spec.slots() == 1;
+        || payload.quantized_as.is_some() && spec.ids_per_token() == 1;
     let conflicts = [
         (spec.local_experts.is_some(), "spec", "has local_experts, but an exchange places them"),
         (layout.keeps_remote, "layout", "keeps remote rows, but a rank receives only its own"),

@@ -1,11 +1,11 @@
 //! Where everything lies in a rank's four allocations. Offsets never depend on a batch or a rank.
 
 use super::geometry::Geometry;
+use crate::DType;
 use crate::ops::{
     ALIGNMENT, Address, BUCKET_BYTES, Cursor, Delivery, Matrix, Peer, Received, STATE_BYTES,
     Wiring, header, report,
 };
-use crate::{Arrangement, DType};
 
 /// Room for any backend's sort, so that sizes do not depend on the backend.
 pub(super) const SORT_BYTES_PER_BUCKET: usize = 512;
@@ -245,7 +245,7 @@ fn received(work: &mut Carver, rows: &mut Carver, geometry: &Geometry, rank: usi
             false => Matrix::dense(address, dtype, count, cols),
         }
     });
-    let has_blocks = !spec.by_token && matches!(layout.arrangement, Arrangement::Blocks(_));
+    let has_blocks = !spec.by_token && layout.block_size().is_some();
     Received {
         layout,
         input,

@@ -22,7 +22,7 @@ pub use arguments::{CombineInto, Dispatch};
 pub use endpoint::Endpoint;
 pub use round::{Round, TokenBatch};
 pub use spec::{ExchangeSize, ExchangeSpec, Transport};
-pub use step::{Plan, Step};
+pub use step::{Routes, Step};
 pub use tunnel::Communicator;
 
 use crate::ops::report as word;

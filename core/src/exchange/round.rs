@@ -16,9 +16,9 @@ impl<'s, 'a> Round<'s, 'a> {
         Self { step }
     }
 
-    /// The rows by expert: within each by source rank, token and slot.
+    /// The rows by expert: within each by source rank, token and the token's order of ids.
     ///
-    /// In `indices` each row stands for a token of its own, with one slot.
+    /// In `indices` each row stands for a token of its own, with one id.
     pub fn batch(&mut self) -> Result<ExpertBatch<'_>> {
         let (place, wiring) = (self.step.stream.place(), self.step.exchange().memory.wiring);
         if wiring.by_token {
@@ -97,12 +97,12 @@ impl<'a> TokenBatch<'a> {
         self.scales
     }
 
-    /// i32 `[capacity, slots]`: local expert ids, and −1 for other ranks' slots and unused rows.
+    /// i32 `[capacity, ids_per_token]`: local expert ids, and −1 for other ranks' experts and unused rows.
     pub fn ids(&self) -> View<'a> {
         self.ids
     }
 
-    /// f32 `[capacity, slots]`, 0 where the id is −1.
+    /// f32 `[capacity, ids_per_token]`, 0 where the id is −1.
     pub fn weights(&self) -> View<'a> {
         self.weights
     }

@@ -5,7 +5,7 @@ use super::memory::Memory;
 use crate::{DType, Layout, Result, ScaleLayout, Spec};
 
 /// How ranks reach one another.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Transport {
     /// Peer memory, between threads of one process.
@@ -22,6 +22,7 @@ pub enum Transport {
 
 /// What all ranks of an exchange agree on. `docs/exchange.md` helps to choose.
 #[derive(Clone, Copy, Debug, PartialEq)]
+#[must_use]
 pub struct ExchangeSpec {
     pub(super) spec: Spec,
     pub(super) ranks: usize,
@@ -37,7 +38,7 @@ pub struct ExchangeSpec {
     pub(super) pre_reduced: bool,
     pub(super) weights_applied: bool,
     pub(super) transport: Transport,
-    pub(super) expert_slots: Option<usize>,
+    pub(crate) expert_slots: Option<usize>,
 }
 
 /// What a token is on its way out.
@@ -176,9 +177,9 @@ impl ExchangeSpec {
         Self { expert_slots: Some(slots), ..self }
     }
 
-    /// The [`Self::expert_slots`], if there is a placement.
-    pub fn placed_slots(&self) -> Option<usize> {
-        self.expert_slots
+    /// Whether it has [`expert_slots`](Self::expert_slots), so that a placement says where experts are.
+    pub fn has_expert_slots(&self) -> bool {
+        self.expert_slots.is_some()
     }
 
     /// The model's spec.

@@ -25,14 +25,14 @@ pub struct Step<'a> {
 
 /// The routes of a finished step, counted already. It borrows them, so they cannot have changed.
 #[derive(Debug)]
-pub struct Plan<'a> {
+pub struct Routes<'a> {
     exchange: &'a mut Exchange,
     stream: &'a Stream,
     dispatch: Dispatch<'a>,
 }
 
-impl<'a> Plan<'a> {
-    /// Sends another payload by the same routes. Other ranks may reuse their plans or not; if all
+impl<'a> Routes<'a> {
+    /// Sends another payload by the same routes. Other ranks may reuse theirs or not; if all
     /// do, rows take the same replicas again.
     pub fn dispatch(self, rows: View<'a>, scales: Option<View<'a>>) -> Result<Step<'a>> {
         let mut dispatch = self.dispatch;
@@ -61,7 +61,7 @@ impl<'a> Step<'a> {
         (exchange.is_mid_step, exchange.is_capturing) = (true, is_capturing);
         let exchange = Some(exchange);
         let mut step = Self { exchange, stream, dispatch, outgoing, rounds, taken: 0, returned: 0 };
-        // SAFETY: the arguments were checked, a plan's ids are still borrowed, and no step is open.
+        // SAFETY: the arguments were checked, reused ids are still borrowed, and no step is open.
         step.outgoing = step.attempt(Phase::Counts, |exchange| unsafe {
             let outgoing = exchange.quantize(stream, outgoing)?;
             if !is_counted {
@@ -114,7 +114,7 @@ impl<'a> Step<'a> {
     /// If the step has failed, the output is NaN. A device may find that out after this returns, so
     /// [`Exchange::check`] has the last word. Over NCCL and RCCL that is [`Exchange::synchronize`],
     /// and the output of a failed step is unspecified.
-    pub fn combine<'o>(mut self, into: impl Into<CombineInto<'o>>) -> Result<Plan<'a>> {
+    pub fn combine<'o>(mut self, into: impl Into<CombineInto<'o>>) -> Result<Routes<'a>> {
         let Self { stream, dispatch, returned, .. } = self;
         let exchange = self.exchange();
         let call = into.into().call(&dispatch, &exchange.geometry, &exchange.memory, stream)?;
@@ -130,7 +130,7 @@ impl<'a> Step<'a> {
         })?;
         self.finish();
         let exchange = self.exchange.take().expect("only this method takes it");
-        exchange.failure().map(|()| Plan { exchange, stream, dispatch })
+        exchange.failure().map(|()| Routes { exchange, stream, dispatch })
     }
 
     pub(super) fn send_back(&mut self) -> Result<()> {

@@ -24,6 +24,7 @@ impl<'w> Projection<'w> {
     }
 
     /// Adds a value to each output (gpt-oss). It is not the router's selection bias.
+    #[must_use]
     pub fn bias(self, bias: View<'w>) -> Self {
         Self { bias: Some(bias), ..self }
     }

@@ -27,6 +27,7 @@ pub struct Recorder {
 
 /// Where a call's rows are counted. [`Recorder::layer`] makes it.
 #[derive(Clone, Copy, Debug)]
+#[must_use]
 pub struct Record<'a> {
     recorder: &'a Recorder,
     layer: usize,
@@ -118,7 +119,8 @@ impl Record<'_> {
         let (Self { recorder, layer, .. }, spec) = (*self, &self.recorder.spec);
         stream.admit("recorder", recorder.state.stream().place())?;
         at_most("the recorded layer", layer, spec.layers - 1)?;
-        let shape = |it: &Spec| (it.computed_experts(), it.slots(), it.local_experts.is_some());
+        let shape =
+            |it: &Spec| (it.computed_experts(), it.ids_per_token(), it.local_experts.is_some());
         if shape(&spec.model) != shape(model) {
             return Err(Error::invalid("recorder", "was made for another spec"));
         } else if spec.expert_slots != slots {
@@ -158,5 +160,5 @@ impl Record<'_> {
 
 /// The u32 words of one token in the buffer.
 fn token_words(model: &Spec) -> usize {
-    TOKEN_HEADER + model.slots()
+    TOKEN_HEADER + model.ids_per_token()
 }

@@ -13,7 +13,7 @@ impl Recorder {
         let mut recording = Recording::new(spec.layers, experts, slots, spec.ranks)?;
         let state = self.state.to_vec::<i64>()?;
         let begun = state[state::PASS] as u64 / KINDS;
-        recording.ids_per_token = spec.model.slots();
+        recording.ids_per_token = spec.model.ids_per_token();
         recording.overwritten_passes = begun.saturating_sub(passes.min(spec.passes) as u64);
         if spec.tokens > 0 {
             recording.dropped_tokens =

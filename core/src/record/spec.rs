@@ -5,6 +5,7 @@ use crate::{Exchange, Result, Spec, Topology};
 
 /// What a [`Recorder`](crate::Recorder) keeps.
 #[derive(Clone, Copy, Debug, PartialEq)]
+#[must_use]
 pub struct RecorderSpec {
     pub(super) model: Spec,
     pub(super) layers: usize,
@@ -33,7 +34,7 @@ impl RecorderSpec {
     pub fn for_exchange(exchange: &Exchange, layers: usize) -> Self {
         let spec = exchange.spec();
         let ours = Self::new(spec.model(), layers).rank(exchange.rank(), spec.ranks());
-        Self { expert_slots: spec.placed_slots(), ..ours }
+        Self { expert_slots: spec.expert_slots, ..ours }
     }
 
     /// Records for `rank` of `ranks`.

@@ -5,6 +5,7 @@ use crate::{DType, Error, Result, Spec, Status, Stream, View, ViewMut};
 
 /// A shared expert's output, to be added after the routed ones.
 #[derive(Clone, Copy, Debug)]
+#[must_use]
 pub struct Shared<'a> {
     rows: View<'a>,
     gate: Option<View<'a>>,
@@ -25,6 +26,7 @@ impl<'a> Shared<'a> {
 /// The arguments of [`Moe::combine`](crate::Moe::combine). Each matrix of rows is f32, f16 or bf16,
 /// whatever the others are.
 #[derive(Debug)]
+#[must_use]
 pub struct Combine<'a> {
     rows: View<'a>,
     ids: View<'a>,
@@ -40,8 +42,13 @@ pub struct Combine<'a> {
 }
 
 impl<'a> Combine<'a> {
-    /// Sums `rows`, `[tokens · slots, hidden]` in the order of `ids`, into `output`.
-    pub fn by_slot(rows: View<'a>, ids: View<'a>, weights: View<'a>, output: ViewMut<'a>) -> Self {
+    /// Sums `rows`, which has one for each of `ids` and in their order, into `output`.
+    pub fn by_assignment(
+        rows: View<'a>,
+        ids: View<'a>,
+        weights: View<'a>,
+        output: ViewMut<'a>,
+    ) -> Self {
         Self {
             rows,
             ids,
@@ -65,7 +72,7 @@ impl<'a> Combine<'a> {
         weights: View<'a>,
         output: ViewMut<'a>,
     ) -> Self {
-        Self { positions: Some(positions), ..Self::by_slot(rows, ids, weights, output) }
+        Self { positions: Some(positions), ..Self::by_assignment(rows, ids, weights, output) }
     }
 
     /// Adds the rows as they are, because the GEMM has applied the weights.
@@ -73,7 +80,7 @@ impl<'a> Combine<'a> {
         Self { weights_applied: true, ..self }
     }
 
-    /// Skips the slots of other devices' experts; the same map as in [`Sort::expert_map`].
+    /// Skips the ids of other devices' experts; the same map as in [`Sort::expert_map`].
     ///
     /// [`Sort::expert_map`]: crate::Sort::expert_map
     pub fn expert_map(self, map: View<'a>) -> Self {

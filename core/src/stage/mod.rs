@@ -45,7 +45,7 @@ impl Moe {
     }
 
     /// Chooses each token's experts. `ids` (i32, u32 or i64) and `weights` (f32) are contiguous
-    /// `[tokens, slots]`.
+    /// `[tokens, ids_per_token]`.
     pub fn route(
         &self,
         stream: &Stream,
@@ -64,7 +64,7 @@ impl Moe {
 
     /// Bytes of [`Sort::scratch`] that are enough for up to `tokens` tokens.
     pub fn sort_scratch_bytes(&self, tokens: usize) -> usize {
-        let assignments = tokens.saturating_mul(self.spec.slots()).min(MAX_ROWS);
+        let assignments = tokens.saturating_mul(self.spec.ids_per_token()).min(MAX_ROWS);
         let experts = self.spec.computed_experts();
         check::scratch_bytes(self.backend.ops.sort_scratch_bytes(assignments, experts))
     }
@@ -116,7 +116,7 @@ impl Moe {
         unsafe { self.backend.ops.permute(stream.raw, &call) }
     }
 
-    /// Sums each token's expert outputs by their weights, in f32 and in slot order.
+    /// Sums each token's expert outputs by their weights, in f32 and in the order of its ids.
     pub fn combine(&self, stream: &Stream, combine: Combine<'_>) -> Result<()> {
         stream.serves(&self.backend)?;
         let call = combine.call(&self.spec, stream)?;
@@ -130,9 +130,9 @@ impl Moe {
 
 /// The shape of a batch's ids, weights and positions.
 pub(crate) fn slot_shape(spec: &Spec, tokens: usize) -> Result<[usize; 2]> {
-    let assignments = tokens.saturating_mul(spec.slots());
+    let assignments = tokens.saturating_mul(spec.ids_per_token());
     at_most("the number of assignments (tokens × top_k)", assignments, MAX_ROWS)?;
-    Ok([tokens, spec.slots()])
+    Ok([tokens, spec.ids_per_token()])
 }
 
 fn map_mismatch() -> Error {

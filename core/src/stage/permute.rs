@@ -5,7 +5,7 @@ use crate::ops::{Matrix, PermuteCall, Scales};
 use crate::{DType, Error, Result, Shape, Spec, Status, Stream, View, ViewMut};
 
 /// How the scales of quantised rows are stored. There is one for each 128 values of a row.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ScaleLayout {
     /// f32 `[rows, groups]`.
@@ -44,6 +44,7 @@ impl ScaleLayout {
 
 /// The arguments of [`Moe::permute`](crate::Moe::permute).
 #[derive(Debug)]
+#[must_use]
 pub struct Permute<'a> {
     input: View<'a>,
     positions: View<'a>,
@@ -61,7 +62,7 @@ enum ScaleViews<'a> {
 
 impl<'a> Permute<'a> {
     /// Copies each row of `input`, `[tokens, hidden]` of any type, to the rows of `output` that its
-    /// `positions`, `[tokens, slots]`, name. Other rows, such as padding, stay as they are.
+    /// `positions`, `[tokens, ids_per_token]`, name. Other rows, such as padding, stay as they are.
     pub fn new(input: View<'a>, positions: View<'a>, output: ViewMut<'a>) -> Self {
         Self { input, positions, output, weights: None, scales: None, status: None }
     }

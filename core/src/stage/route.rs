@@ -5,6 +5,7 @@ use crate::{DType, Error, Result, Score, Spec, Status, Stream, View};
 
 /// What a router reads. Logits, bias and scales are f32, f16 or bf16; ids are i32, u32 or i64.
 #[derive(Clone, Copy, Debug)]
+#[must_use]
 pub struct RouteInput<'a> {
     logits: View<'a>,
     bias: Option<View<'a>>,

@@ -1,14 +1,12 @@
 use super::{Moe, assignments, map_mismatch, slot_shape};
 use crate::ops::{ReplicaTable, SortCall};
-use crate::{
-    Arrangement, DType, Error, Layout, Record, Replicas, Result, Spec, Status, Stream, View,
-    ViewMut,
-};
+use crate::{DType, Error, Layout, Record, Replicas, Result, Spec, Status, Stream, View, ViewMut};
 
 /// A layout, and the outputs wanted of it: any mix, each contiguous and i32 or u32.
 ///
 /// An output may be longer than the layout needs, and the rest of it then stays as it is.
 #[derive(Debug)]
+#[must_use]
 pub struct Sort<'a> {
     layout: Layout,
     expert_map: Option<View<'a>>,
@@ -151,7 +149,7 @@ impl<'a> Sort<'a> {
         }
         let slots = replicas.map(|table| table.topology.slots());
         let (rows, buckets) = (layout.rows(spec, tokens)?, layout.experts(spec));
-        if self.block_experts.is_some() && matches!(layout.arrangement, Arrangement::Masked(_)) {
+        if self.block_experts.is_some() && layout.block_size().is_none() {
             return Err(Error::invalid("block_experts", "do not exist in a masked layout"));
         }
         if self.row_weights.is_some() && weights.is_none() {

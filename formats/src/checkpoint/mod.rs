@@ -31,6 +31,7 @@ pub struct Block {
 
 /// One expert: `down · (silu(gate · x) ∘ (up · x))`.
 #[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
 pub struct Mlp {
     /// `[intermediate, hidden]`.
     pub gate: Tensor,
@@ -38,6 +39,13 @@ pub struct Mlp {
     pub up: Tensor,
     /// `[hidden, intermediate]`.
     pub down: Tensor,
+}
+
+impl Mlp {
+    /// An expert of these three matrices.
+    pub fn new(gate: Tensor, up: Tensor, down: Tensor) -> Self {
+        Self { gate, up, down }
+    }
 }
 
 /// Where a checkpoint's files come from.

@@ -13,7 +13,7 @@ use crate::document::{Document, Table, first_bytes, is_safetensors};
 use crate::{Error, ModelConfig, OutputFile, Result, TensorFile, recording};
 
 /// A kind of file that holds load.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum LoadFormat {
     /// moeity's own, which [`read_recording`](crate::read_recording) reads in full.

@@ -17,7 +17,7 @@ pub(crate) use read::is_placement;
 pub(crate) use write::write_table;
 
 /// An engine's file for a placement.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum PlacementFormat {
     /// JSON with `physical_to_logical_map`, which has a row for dense layers too.

@@ -31,13 +31,17 @@ const HOST: usize = 10_000;
 pub enum FileError {
     /// The file is missing, damaged or of no use.
     #[error("{} {reason}", path.display())]
+    #[non_exhaustive]
     Input { path: PathBuf, reason: String },
 
     /// The file is of another kind.
     #[error("{} is not a trace: {reason}", path.display())]
+    #[non_exhaustive]
     Foreign { path: PathBuf, reason: String },
 
+    /// Writing the file failed.
     #[error("cannot write {}: {reason}", path.display())]
+    #[non_exhaustive]
     Write { path: PathBuf, reason: String },
 }
 

@@ -169,7 +169,7 @@ fn combine<'a>(views: &mut Views<'a>, applied: bool, status: Option<&'a Status>)
     let [rows, ids, weights] = ["rows", "ids", "weights"].map(|name| views.input(name));
     let combine = match views.input_if("positions") {
         Some(positions) => Combine::permuted(rows, positions, ids, weights, views.output("output")),
-        None => Combine::by_slot(rows, ids, weights, views.output("output")),
+        None => Combine::by_assignment(rows, ids, weights, views.output("output")),
     };
     let shared = views.input_if("shared").map(Shared::new);
     let shared = shared.map(|shared| shared.with(views.input_if("shared_gate"), Shared::gate));

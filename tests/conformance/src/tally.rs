@@ -58,7 +58,7 @@ impl Tally {
     pub fn of(&self, calls: &[Call]) -> Result<Recording> {
         let Self { spec, layers, slots, rank, ranks, .. } = *self;
         let mut recording = Recording::new(layers, spec.computed_experts(), slots, ranks)?;
-        recording.ids_per_token = spec.slots();
+        recording.ids_per_token = spec.ids_per_token();
         recording.totals = self.counts(calls.iter());
         for &to in calls.iter().flat_map(|call| call.ranks.iter().flatten()) {
             recording.traffic[rank * ranks + to] += 1;
@@ -97,7 +97,7 @@ impl Tally {
     }
 
     fn add_tokens(&self, calls: &[Call], recording: &mut Recording) {
-        let (width, mut room) = (self.spec.slots(), self.tokens);
+        let (width, mut room) = (self.spec.ids_per_token(), self.tokens);
         let valid = 0..(self.spec.computed_experts() + self.spec.identity_experts) as i64;
         for call in calls {
             let kept = room.min(call.ids.len() / width);

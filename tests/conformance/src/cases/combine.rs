@@ -72,9 +72,9 @@ impl Combining {
     pub fn job(&self) -> Job {
         let rng = &mut Rng::with_seed(self.seed);
         let &Self { spec, tokens, hidden, rows: (dtype, values), indices, extras, .. } = self;
-        let slots = |dtype| (dtype, tokens, spec.slots());
+        let slots = |dtype| (dtype, tokens, spec.ids_per_token());
         // Positions may repeat here, so a layout may have fewer rows than there are slots.
-        let rows = tokens * spec.slots();
+        let rows = tokens * spec.ids_per_token();
         let rows = if indices.positions.is_some() { rng.usize(rows / 2..rows + 4) } else { rows };
         let (id_type, word) = (pick(rng, IDS), pick(rng, WORDS));
         let experts = spec.computed_experts();
@@ -137,7 +137,7 @@ pub fn random(context: &Context) -> Checked {
         seed: any::seed(),
     });
     let combinings = combinings.prop_map(|combining| {
-        let slots = combining.spec.slots();
+        let slots = combining.spec.ids_per_token();
         let hidden = any::within(combining.hidden, slots, 300_000);
         let tokens = any::within(combining.tokens, slots * (hidden + 64), 100_000);
         Combining { tokens, hidden, ..combining }

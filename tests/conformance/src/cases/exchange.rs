@@ -42,17 +42,18 @@ fn setups(transports: &[Transport]) -> impl Strategy<Value = Setup> + use<> {
         let (capacity, weights_applied, weighs_input, seed) = options;
         let can_weigh = match payload {
             Payload::Plain => true,
-            Payload::Quantized(..) => spec.slots() == 1,
+            Payload::Quantized(..) => spec.ids_per_token() == 1,
             Payload::Opaque(..) => false,
         };
         let spec = if weighs_input && can_weigh { spec.weight_on_input() } else { spec };
         let max_tokens = within(
-            within(tokens, ranks * spec.slots(), 600),
-            ranks * spec.slots() * hidden,
+            within(tokens, ranks * spec.ids_per_token(), 600),
+            ranks * spec.ids_per_token() * hidden,
             100_000,
         );
         // Every rank pays for every round, so there are at most a few.
-        let worst_case = ranks * max_tokens * if form == Form::ByToken { 1 } else { spec.slots() };
+        let worst_case =
+            ranks * max_tokens * if form == Form::ByToken { 1 } else { spec.ids_per_token() };
         let is_padded = transport == Transport::PaddedCollective;
         let least = worst_case.div_ceil(if is_padded { 1 } else { (24 / ranks).max(3) });
         let (layout, capacity) = match layout.arrangement {

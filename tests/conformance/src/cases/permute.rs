@@ -85,8 +85,8 @@ impl Permuting {
             let Self { spec, hidden, scales, input, tokens, .. } = &mut permuting;
             spec.weight_on_input &=
                 FLOATS.contains(&input.0) && !matches!(scales, Scales::Carry { .. });
-            *hidden = any::within(*hidden, spec.slots(), 300_000);
-            *tokens = any::within(*tokens, spec.slots() * (*hidden + 64), 100_000);
+            *hidden = any::within(*hidden, spec.ids_per_token(), 300_000);
+            *tokens = any::within(*tokens, spec.ids_per_token() * (*hidden + 64), 100_000);
             permuting
         })
     }
@@ -94,12 +94,13 @@ impl Permuting {
     pub fn job(&self) -> Job {
         let rng = &mut Rng::with_seed(self.seed);
         let &Self { spec, tokens, hidden, input: (dtype, values), .. } = self;
-        let rows = tokens * spec.slots() + self.spare_rows;
+        let rows = tokens * spec.ids_per_token() + self.spare_rows;
         let mut free = shuffled(rng, rows);
-        let shape = (pick(rng, WORDS), tokens, spec.slots());
+        let shape = (pick(rng, WORDS), tokens, spec.ids_per_token());
         let positions = self.positions.tensor(rng, shape, rows, |_| free.pop().unwrap_or(0));
         let weights = self.weights.or(spec.weight_on_input.then_some(Values::Normal));
-        let weights = weights.map(|values| values.tensor(rng, (DType::F32, tokens, spec.slots())));
+        let weights =
+            weights.map(|values| values.tensor(rng, (DType::F32, tokens, spec.ids_per_token())));
         let role = if spec.weight_on_input { Role::Computed } else { Role::Moved };
         let job = Job::new(spec, Call::Permute(Scaling::None))
             .placed(self.placement)

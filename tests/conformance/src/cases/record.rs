@@ -93,7 +93,8 @@ fn check(context: &Context, case: &Recorded) -> Checked {
         [(0, false, 0), (1, false, 0), (1, false, 0), (0, true, 0), (0, false, 1), (0, false, 2)];
     let (mut calls, mut turns) = (Vec::new(), [0; 2]);
     for (layer, same_pass, pass) in script {
-        let shape = (pick(rng, IDS), pick(rng, &[case.tokens, case.tokens, 1, 0]), spec.slots());
+        let shape =
+            (pick(rng, IDS), pick(rng, &[case.tokens, case.tokens, 1, 0]), spec.ids_per_token());
         let (skew, holes) = (pick(rng, Skew::ALL), pick(rng, Holes::ALL));
         let ids = skew.ids(rng, shape, experts + spec.identity_experts, holes);
         let mut seen = vec![turns[layer]; experts];
@@ -155,7 +156,10 @@ pub fn random(context: &Context) -> Checked {
         seed: seed(),
     });
     context.random_share(4, cases, |case| {
-        check(context, &Recorded { tokens: within(case.tokens, case.spec.slots(), 5000), ..*case })
+        check(
+            context,
+            &Recorded { tokens: within(case.tokens, case.spec.ids_per_token(), 5000), ..*case },
+        )
     })
 }
 
@@ -212,8 +216,8 @@ impl Decode {
         let (spec, tokens) = (self.moe.spec(), self.tokens);
         let scratch = (DType::U8, 1, self.moe.sort_scratch_bytes(tokens));
         let [ids, weights, scratch] = self.memory.split([
-            (DType::I32, tokens, spec.slots()),
-            (DType::F32, tokens, spec.slots()),
+            (DType::I32, tokens, spec.ids_per_token()),
+            (DType::F32, tokens, spec.ids_per_token()),
             scratch,
         ])?;
         let input = RouteInput::new(self.logits.view(DType::F32, tokens, spec.logits())?)

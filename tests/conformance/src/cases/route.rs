@@ -105,8 +105,8 @@ impl Routing {
             .input_rows("logits", floats(self.logits, tokens))
             .input_if("bias", self.bias.map(|bias| floats(bias, 1)))
             .input_if("expert_scales", self.expert_scales.map(|scales| floats(scales, 1)))
-            .output("ids", (self.ids, tokens, spec.slots()))
-            .output("weights", (DType::F32, tokens, spec.slots()));
+            .output("ids", (self.ids, tokens, spec.ids_per_token()))
+            .output("weights", (DType::F32, tokens, spec.ids_per_token()));
         if let Some(Given { vocabulary, holes }) = self.given {
             let shape = (pick(rng, IDS), vocabulary.unwrap_or(tokens), spec.top_k);
             let table = Skew::Uniform.ids(rng, shape, experts, holes);

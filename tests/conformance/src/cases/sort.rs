@@ -62,7 +62,7 @@ impl Arranging {
         let layout = self.layout();
         for &name in &self.outputs {
             let len = match name {
-                "positions" => tokens * spec.slots(),
+                "positions" => tokens * spec.ids_per_token(),
                 "offsets" => layout.experts(&spec) + 1,
                 "counts" => layout.experts(&spec),
                 "block_experts" if matches!(layout.arrangement, Arrangement::Masked(_)) => continue,
@@ -100,11 +100,11 @@ impl Sorting {
         let &Self { spec, tokens, ids: (dtype, skew, holes), .. } = self;
         let experts = spec.computed_experts() + spec.identity_experts;
         let has_weights = self.arranging.outputs.contains(&"row_weights") || rng.bool();
-        let weights = Values::Bits.tensor(rng, (DType::F32, tokens, spec.slots()));
+        let weights = Values::Bits.tensor(rng, (DType::F32, tokens, spec.ids_per_token()));
         let job = Job::new(spec, Call::Sort(self.arranging.layout()))
             .placed(self.placement)
             .with_status(self.status)
-            .input("ids", skew.ids(rng, (dtype, tokens, spec.slots()), experts, holes))
+            .input("ids", skew.ids(rng, (dtype, tokens, spec.ids_per_token()), experts, holes))
             .input_if("weights", has_weights.then_some(weights));
         self.arranging.add_to(job, tokens, rng)
     }
@@ -131,7 +131,7 @@ pub fn random(context: &Context) -> Checked {
         seed: any::seed(),
     });
     let sortings = sortings.prop_map(|sorting| Sorting {
-        tokens: any::within(sorting.tokens, sorting.spec.slots(), 10_000),
+        tokens: any::within(sorting.tokens, sorting.spec.ids_per_token(), 10_000),
         ..sorting
     });
     context.random(sortings, |sorting| sorting.check(context))
@@ -194,7 +194,7 @@ pub fn linear_scratch(context: &Context) -> Checked {
             let bytes = moe.sort_scratch_bytes(tokens);
             ensure!(bytes >= before, "scratch falls from {before} to {bytes} at {tokens} tokens");
             // A few words for each id, and a histogram for each of some blocks or threads.
-            let most = 16 * tokens * spec.slots() + 4096 * (spec.experts + 16);
+            let most = 16 * tokens * spec.ids_per_token() + 4096 * (spec.experts + 16);
             ensure!(bytes <= most, "{tokens} tokens need {bytes} bytes of scratch, above {most}");
             before = bytes;
         }

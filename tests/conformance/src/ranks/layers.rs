@@ -90,7 +90,7 @@ impl Setup {
             let replicas = slots_of(row, expert);
             if self.form == Form::ByToken {
                 for (source, index) in rows {
-                    let token = index / self.spec.slots();
+                    let token = index / self.spec.ids_per_token();
                     slots[source][index] = Some(replicas[(token + source + turn) % replicas.len()]);
                 }
                 continue;

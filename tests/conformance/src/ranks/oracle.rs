@@ -46,7 +46,7 @@ fn view_mut(tensor: &mut Tensor) -> Result<ViewMut<'_>> {
 }
 
 pub fn expect(context: &Context, setup: &Setup, step: usize, batches: &[Batch]) -> Checked<Step> {
-    let (slots, is_by_token) = (setup.spec.slots(), setup.form == Form::ByToken);
+    let (slots, is_by_token) = (setup.spec.ids_per_token(), setup.form == Form::ByToken);
     let placed = setup.slots(step, batches)?;
     let id = |(source, token, slot): Origin| placed[source][token * slots + slot];
     let weight =
@@ -151,7 +151,8 @@ fn combined(
     batch: &Batch,
     trips: &[Option<(usize, usize)>],
 ) -> Result<Tensor> {
-    let (stream, slots, hidden) = (&context.reference.stream, setup.spec.slots(), setup.hidden);
+    let (stream, slots, hidden) =
+        (&context.reference.stream, setup.spec.ids_per_token(), setup.hidden);
     let is_weighed = setup.weights_applied || setup.spec.weight_on_input;
     let mut rows = batch.outputs.clone();
     let mut positions: Vec<i64> = (0..trips.len() as i64).collect();

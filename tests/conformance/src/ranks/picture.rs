@@ -75,7 +75,7 @@ impl Picture {
         let words = |values: &[usize]| {
             Tensor::from_integers((DType::I32, 1, values.len()), |_, i| values[i] as i64)
         };
-        let (rows, cols) = if is_by_token { (len, setup.spec.slots()) } else { (1, len) };
+        let (rows, cols) = if is_by_token { (len, setup.spec.ids_per_token()) } else { (1, len) };
         let slot = |i: usize, j: usize| {
             if is_by_token { at[i].map(|row| row.slots[j]) } else { at[j].map(|row| row.slots[0]) }
         };

@@ -151,7 +151,7 @@ impl Setup {
         id: impl Fn(usize, usize, usize) -> i64,
     ) -> Vec<Batch> {
         let ids = |rank| {
-            Tensor::from_integers((DType::I32, tokens[rank], self.spec.slots()), |t, s| {
+            Tensor::from_integers((DType::I32, tokens[rank], self.spec.ids_per_token()), |t, s| {
                 id(rank, t, s)
             })
         };
@@ -160,7 +160,7 @@ impl Setup {
 
     /// A batch for each rank, of uneven sizes. All ranks favour the same experts.
     pub fn step(&self, rng: &mut Rng, skew: Skew, holes: Holes) -> Vec<Batch> {
-        let shape = (pick(rng, IDS), self.ranks * self.max_tokens, self.spec.slots());
+        let shape = (pick(rng, IDS), self.ranks * self.max_tokens, self.spec.ids_per_token());
         let ids =
             skew.ids(rng, shape, self.spec.computed_experts() + self.spec.identity_experts, holes);
         let batch = |rank| {
