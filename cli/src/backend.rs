@@ -132,13 +132,14 @@ impl Device {
         }
     }
 
+    /// Whether GPU kernels run on the CPU: on the simulator, or on a driver double over it.
+    pub fn is_simulated(&self) -> bool {
+        self.backend.starts_with("sim") || self.name.starts_with("Simulated")
+    }
+
     /// What a reader must know of this device's times.
     pub fn caveat(&self) -> &'static str {
-        if self.backend.starts_with("sim") {
-            "  (a simulator's, which say nothing of a GPU's)"
-        } else {
-            ""
-        }
+        if self.is_simulated() { "  (a simulator's, which say nothing of a GPU's)" } else { "" }
     }
 }
 

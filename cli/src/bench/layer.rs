@@ -3,6 +3,7 @@
 use moeity::DType::{BF16, U8};
 use moeity::{Buffer, Forward, GatedMlp, Layer, Layout, MlpWeights, Projection, Router, Spec};
 
+use super::timing::{Repeats, Timing};
 use super::{Bench, limits};
 use crate::failure::Result;
 
@@ -10,15 +11,15 @@ const TOP_K: usize = 8;
 /// Each pass takes the next of these tokens, so that its weights come from memory, not the cache.
 const POOL: usize = 512;
 
-pub fn layers(bench: &mut Bench<'_>) -> Result<()> {
+pub fn layers(bench: Bench<'_>) -> Result<Vec<Timing>> {
     let (stream, experts, hidden, inner) =
-        (bench.stream, bench.size(128, 16), bench.size(2048, 128), bench.size(768, 32));
+        (bench.stream, bench.size(128, 16), bench.size(2048, 64), bench.size(768, 8));
     let name =
         |tokens| format!("layer {tokens} x {hidden}, top-{TOP_K} of {experts} x {inner}, bf16");
-    let mut batches = vec![1, 16, bench.size(POOL, 32)];
+    let mut batches = vec![1, 16, bench.size(POOL, 20)];
     batches.retain(|&tokens| bench.wants(&name(tokens)));
     if batches.is_empty() {
-        return Ok(());
+        return Ok(Vec::new());
     }
 
     let bound = (3.0 / hidden as f32).sqrt();
@@ -42,6 +43,7 @@ pub fn layers(bench: &mut Bench<'_>) -> Result<()> {
         (bench.random(3, POOL * hidden, 1.7)?, Buffer::new(stream, 2 * POOL * hidden)?);
     let spec = Spec::new(experts, TOP_K).router(Router::softmax().renormalize());
 
+    let mut results = Vec::new();
     for tokens in batches {
         let mut layer = Layer::local(stream, &spec, Layout::sorted(), (BF16, tokens, hidden))?;
         let mut mlp = GatedMlp::new(stream, &weights, layer.max_rows()?)?;
@@ -63,14 +65,19 @@ pub fn layers(bench: &mut Bench<'_>) -> Result<()> {
             used += ids.into_iter().collect::<std::collections::BTreeSet<_>>().len();
         }
         let share = used as f64 / (passes * experts) as f64;
-        let mut read = || {
-            Ok(limits::read(stream, memory.view(U8, 1, memory.bytes())?.host_row(0)?)
-                .mul_f64(share))
+        let mut limit = if tokens > 16 {
+            limits::arithmetic(bench, tokens * hidden * (experts + 3 * TOP_K * inner))
+        } else if bench.is_host() {
+            let bytes = memory.view(U8, 1, memory.bytes())?.host_row(0)?;
+            Some(limits::read(bench, "reading the weights in use", bytes).times(share))
+        } else {
+            let name = "a copy that moves as many bytes as the weights in use";
+            Some(limits::copy(bench, name, memory.bytes() / 2)?.times(share))
         };
-        // With many tokens it is the arithmetic that limits, and a device's memory is out of reach.
-        let has_limit = tokens <= 16 && stream.backend().info().is_host;
-        let limit = has_limit.then_some(("reading the weights in use", &mut read as _));
-        bench.measure(name(tokens), (16 / tokens).max(1), &mut || pass(&mut layer), limit)?;
+        let repeats = Repeats { host: (16 / tokens).max(1), device: (64 / tokens).max(1) };
+        // SAFETY: the closure borrows the layer, the experts and every buffer.
+        let ours = unsafe { bench.sampler(repeats, || pass(&mut layer)) }?;
+        results.push(bench.measure(name(tokens), ours, limit.as_mut())?);
     }
-    Ok(())
+    Ok(results)
 }

@@ -1,12 +1,14 @@
-//! What the machine allows: the plainest way to move the same bytes, on as many threads as we use.
+//! What the machine allows: the plainest way to do the same work, on as many threads as we use.
 
 use std::hint::black_box;
 use std::sync::Barrier;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use moeity::{DType, Stream, View, ViewMut};
+use moeity::DType::U8;
 
+use super::timing::{Limit, Repeats};
+use super::{Bench, fma};
 use crate::failure::Result;
 
 /// The time from when all parts are ready until the last is done.
@@ -27,28 +29,37 @@ fn on_threads<T: Send>(parts: Vec<T>, work: impl Fn(T) + Sync) -> Duration {
     first.zip(last).map_or(Duration::ZERO, |(first, last)| last - first)
 }
 
-fn share(stream: &Stream, bytes: usize) -> usize {
-    bytes.div_ceil(stream.backend().info().processors).next_multiple_of(4096)
+fn threads(bench: Bench<'_>) -> usize {
+    bench.stream.backend().info().processors
 }
 
-/// `memcpy`, or a device's own copy.
-pub fn copy(stream: &Stream, from: View<'_>, to: ViewMut<'_>) -> Result<Duration> {
-    if !stream.backend().info().is_host {
-        return Ok(stream.time(|| stream.copy(from, to))?);
+fn share(bench: Bench<'_>, bytes: usize) -> usize {
+    bytes.div_ceil(threads(bench)).next_multiple_of(4096)
+}
+
+/// `memcpy`, or a device's own copy, between two buffers of `bytes` bytes.
+pub fn copy<'a>(bench: Bench<'a>, name: &'static str, bytes: usize) -> Result<Limit<'a>> {
+    let filled = |seed| bench.random(seed, bytes.div_ceil(2), 1.0);
+    let (from, mut to) = (filled(1)?, filled(2)?);
+    if !bench.is_host() {
+        let work = move || bench.stream.copy(from.view(U8, 1, bytes)?, to.view_mut(U8, 1, bytes)?);
+        // SAFETY: the closure owns both buffers.
+        let sample = unsafe { bench.sampler(Repeats { host: 1, device: 16 }, work) }?;
+        return Ok(Limit { name, sample });
     }
-    let bytes = from.rows() * from.cols() * from.dtype().size();
-    let (from, mut to) =
-        (from.reshape(DType::U8, 1, bytes)?.host_row::<u8>(0)?, to.reshape(DType::U8, 1, bytes)?);
-    let parts = from
-        .chunks(share(stream, bytes))
-        .zip(to.host_row_mut::<u8>(0)?.chunks_mut(share(stream, bytes)));
-    Ok(on_threads(parts.collect(), |(from, to)| to.copy_from_slice(from)))
+    let sample = move || {
+        let (from, mut to) = (from.view(U8, 1, bytes)?, to.view_mut(U8, 1, bytes)?);
+        let parts = from.host_row::<u8>(0)?.chunks(share(bench, bytes));
+        let parts = parts.zip(to.host_row_mut::<u8>(0)?.chunks_mut(share(bench, bytes)));
+        Ok(on_threads(parts.collect(), |(from, to)| to.copy_from_slice(from)))
+    };
+    Ok(Limit { name, sample: Box::new(sample) })
 }
 
 /// Reading host memory once. A core needs several streams to keep the memory busy.
-pub fn read(stream: &Stream, memory: &[u8]) -> Duration {
+pub fn read<'a>(bench: Bench<'a>, name: &'static str, memory: &'a [u8]) -> Limit<'a> {
     const STREAMS: usize = 4;
-    on_threads(memory.chunks(share(stream, memory.len())).collect(), |part| {
+    let read = |part: &[u8]| {
         let lines = part.as_chunks::<64>().0;
         let (len, mut seen) = (lines.len() / STREAMS, [0; 64]);
         let streams: [_; STREAMS] = std::array::from_fn(|index| &lines[index * len..][..len]);
@@ -58,5 +69,14 @@ pub fn read(stream: &Stream, memory: &[u8]) -> Duration {
             }
         }
         black_box(seen);
-    })
+    };
+    let sample = move || Ok(on_threads(memory.chunks(share(bench, memory.len())).collect(), read));
+    Limit { name, sample: Box::new(sample) }
+}
+
+/// `count` f32 multiply-adds on the host, if it has SIMD.
+pub fn arithmetic(bench: Bench<'_>, count: usize) -> Option<Limit<'static>> {
+    let (spin, threads) = (fma::widest().filter(|_| bench.is_host())?, threads(bench));
+    let sample = move || Ok(on_threads(vec![count.div_ceil(threads); threads], spin));
+    Some(Limit { name: "its multiply-adds at the peak rate", sample: Box::new(sample) })
 }

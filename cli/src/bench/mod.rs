@@ -1,15 +1,18 @@
 //! `moeity bench`: each stage beside what the machine allows, measured in turns within one run.
 
+mod exchange;
+mod fma;
 mod layer;
 mod limits;
 mod stages;
+mod timing;
 
 use std::fmt;
-use std::time::Duration;
 
-use moeity::{Buffer, Stream, bf16};
+use moeity::{Buffer, Router, Spec, Stream, bf16};
 use serde::Serialize;
 
+use self::timing::Timing;
 use crate::backend::{BackendArgs, Device};
 use crate::failure::{Failure, Result};
 use crate::output::Output;
@@ -29,28 +32,17 @@ pub struct Args {
 #[derive(Serialize)]
 struct Report {
     device: Device,
+    /// Whether the kernels ran on the CPU, so that the times say nothing of a GPU.
+    simulated: bool,
     results: Vec<Timing>,
 }
 
-#[derive(Serialize)]
-struct Timing {
-    name: String,
-    backend: &'static str,
-    median_us: f64,
-    limit_us: Option<f64>,
-    /// What the limit is.
-    limit: Option<&'static str>,
-}
-
-type Work<'a> = &'a mut dyn FnMut() -> moeity::Result<()>;
-/// A name, and how to measure it once.
-type Limit<'a> = (&'static str, &'a mut dyn FnMut() -> Result<Duration>);
-
+/// Where the benchmarks run, and which.
+#[derive(Clone, Copy)]
 struct Bench<'a> {
     stream: &'a Stream,
     only: &'a str,
     is_small: bool,
-    results: Vec<Timing>,
 }
 
 impl Bench<'_> {
@@ -59,46 +51,12 @@ impl Bench<'_> {
         if self.is_small { small } else { real }
     }
 
-    fn wants(&self, name: &str) -> bool {
-        name.contains(self.only)
+    fn is_host(&self) -> bool {
+        self.stream.backend().info().is_host
     }
 
-    /// A sample is `repeats` runs of `work`, which should take a millisecond or more.
-    fn measure(
-        &mut self,
-        name: String,
-        repeats: usize,
-        work: Work<'_>,
-        mut limit: Option<Limit<'_>>,
-    ) -> Result<()> {
-        let (repeats, mut ours, mut limits) = (self.size(repeats, 1), Vec::new(), Vec::new());
-        // The first sample warms up.
-        for _ in 0..=self.size(15, 3) {
-            ours.push(
-                self.stream.time(|| (0..repeats).try_for_each(|_| work()))?.as_secs_f64()
-                    / repeats as f64,
-            );
-            limits.extend(
-                limit
-                    .as_mut()
-                    .map(|(_, measure)| measure())
-                    .transpose()?
-                    .map(|time| time.as_secs_f64()),
-            );
-        }
-        let median = |samples: &mut [f64]| {
-            let warm = samples.get_mut(1..)?;
-            warm.sort_by(f64::total_cmp);
-            Some(1e6 * warm[warm.len() / 2])
-        };
-        self.results.push(Timing {
-            name,
-            backend: self.stream.backend().info().backend,
-            median_us: median(&mut ours).unwrap_or(0.0),
-            limit_us: median(&mut limits),
-            limit: limit.map(|(name, _)| name),
-        });
-        Ok(())
+    fn wants(&self, name: &str) -> bool {
+        name.contains(self.only)
     }
 
     /// Seeded bf16 values within ±`bound`, on the backend.
@@ -120,26 +78,33 @@ impl Bench<'_> {
     }
 }
 
+fn deepseek_v3() -> Spec {
+    Spec::new(256, 8).router(Router::sigmoid().groups(8, 4).renormalize_with(1e-20, 0.0).scale(2.5))
+}
+
 pub fn execute(args: &Args, output: Output) -> Result<()> {
     let backend = args.backend.open()?;
-    let is_small = args.small || matches!(backend.info().backend, "reference" | "sim32" | "sim64");
-    let mut bench =
-        Bench { stream: &backend.stream()?, only: &args.only, is_small, results: Vec::new() };
-    stages::routing(&mut bench)?;
-    stages::rows(&mut bench)?;
-    layer::layers(&mut bench)?;
-    if bench.results.is_empty() {
+    let device = Device::of(&backend);
+    let simulated = device.is_simulated();
+    let is_small = args.small || simulated || backend.info().backend == "reference";
+    let bench = Bench { stream: &backend.stream()?, only: &args.only, is_small };
+    let mut results = stages::routing(bench)?;
+    results.extend(stages::rows(bench)?);
+    results.extend(layer::layers(bench)?);
+    results.extend(exchange::exchanges(bench, args.backend.like(&backend))?);
+    if results.is_empty() {
         return Err(Failure::usage(format!("no benchmark has `{}` in its name", args.only)));
     }
-    output.print(&Report { device: Device::of(&backend), results: bench.results })
+    output.print(&Report { device, simulated, results })
 }
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let width = self.results.iter().map(|timing| timing.name.len()).max().unwrap_or(0);
         writeln!(f, "{:#}{}\n", self.device, self.device.caveat())?;
-        writeln!(f, "{:<46} {:>11} {:>11} {:>6}", "", "median (us)", "limit (us)", "ratio")?;
+        writeln!(f, "{:<width$} {:>11} {:>11} {:>6}", "", "median (us)", "limit (us)", "ratio")?;
         for Timing { name, median_us, limit_us, limit, .. } in &self.results {
-            write!(f, "{name:<46} {median_us:>11.1}")?;
+            write!(f, "{name:<width$} {median_us:>11.1}")?;
             if let Some((limit_us, limit)) = limit_us.zip(*limit) {
                 write!(f, " {limit_us:>11.1} {:>6.2}  {limit}", median_us / limit_us)?;
             }

@@ -1,15 +1,14 @@
 //! Routing, and moving rows.
 
-use std::cell::RefCell;
-
 use moeity::DType::{BF16, F32, I32, U8};
 use moeity::{Buffer, Combine, Layout, Moe, Permute, RouteInput, Router, Sort, Spec};
 
-use super::{Bench, limits};
+use super::timing::{Repeats, Timing};
+use super::{Bench, deepseek_v3, limits};
 use crate::failure::Result;
 
 /// Ids, weights, positions and the sort's scratch.
-fn routes(bench: &Bench<'_>, moe: &Moe, tokens: usize) -> Result<(Buffer, [moeity::Shape; 4])> {
+fn routes(bench: Bench<'_>, moe: &Moe, tokens: usize) -> Result<(Buffer, [moeity::Shape; 4])> {
     let slots = moe.spec().ids_per_token();
     let shapes = [
         (I32, tokens, slots),
@@ -20,11 +19,11 @@ fn routes(bench: &Bench<'_>, moe: &Moe, tokens: usize) -> Result<(Buffer, [moeit
     Ok((Buffer::new(bench.stream, Buffer::bytes_for(&shapes))?, shapes))
 }
 
-pub fn routing(bench: &mut Bench<'_>) -> Result<()> {
-    let deepseek = Spec::new(256, 8)
-        .router(Router::sigmoid().groups(8, 4).renormalize_with(1e-20, 0.0).scale(2.5));
+pub fn routing(bench: Bench<'_>) -> Result<Vec<Timing>> {
+    let deepseek = deepseek_v3();
     let qwen = Spec::new(128, 8).router(Router::softmax().renormalize());
     let (stream, many) = (bench.stream, bench.size(4096, 32));
+    let mut results = Vec::new();
     for (model, spec, tokens, sorts) in [
         ("DeepSeek-V3", deepseek, many, false),
         ("Qwen3", qwen, many, false),
@@ -47,7 +46,7 @@ pub fn routing(bench: &mut Bench<'_>) -> Result<()> {
         let input = if spec == deepseek { input.bias(bias.view(BF16, 1, experts)?) } else { input };
         let (mut memory, shapes) = routes(bench, &moe, tokens)?;
         let [mut ids, mut weights, mut positions, mut scratch] = memory.split(shapes)?;
-        let mut work = || {
+        let work = || {
             let (ids, weights) = (ids.reborrow(), weights.reborrow());
             let sort = Sort::new(Layout::sorted())
                 .positions(positions.reborrow())
@@ -58,17 +57,19 @@ pub fn routing(bench: &mut Bench<'_>) -> Result<()> {
                 moe.route(stream, &input, ids, weights)
             }
         };
-        bench.measure(name, (8192 / tokens).min(1000), &mut work, None)?;
+        let repeats = Repeats { host: (8192 / tokens).min(1000), device: 250 };
+        // SAFETY: the closure borrows the plan and every buffer.
+        results.push(bench.measure(name, unsafe { bench.sampler(repeats, work) }?, None)?);
     }
-    Ok(())
+    Ok(results)
 }
 
-pub fn rows(bench: &mut Bench<'_>) -> Result<()> {
+pub fn rows(bench: Bench<'_>) -> Result<Vec<Timing>> {
     let (stream, tokens, hidden) = (bench.stream, bench.size(4096, 16), bench.size(7168, 512));
     let [permute, unpermute] =
         ["permute", "unpermute"].map(|stage| format!("{stage} {tokens} x {hidden} bf16, top-8"));
     if !bench.wants(&unpermute) {
-        return Ok(());
+        return Ok(Vec::new());
     }
     let moe = Moe::plan(stream.backend(), &Spec::new(256, 8).router(Router::softmax()))?;
     let (logits, (mut memory, shapes)) =
@@ -84,41 +85,34 @@ pub fn rows(bench: &mut Bench<'_>) -> Result<()> {
     )?;
     let (ids, weights, positions) = (ids.into_view(), weights.into_view(), positions.into_view());
 
-    let (mut batch, other) =
-        (bench.random(2, tokens * hidden, 1.0)?, bench.random(3, 8 * tokens * hidden, 1.0)?);
-    let mut expanded = bench.random(4, 8 * tokens * hidden, 1.0)?;
-    let (mut batch, expanded) = (
-        batch.view_mut(BF16, tokens, hidden)?,
-        RefCell::new(expanded.view_mut(BF16, 8 * tokens, hidden)?),
-    );
-    let mut copy = || {
+    let mut batch = bench.random(2, tokens * hidden, 1.0)?;
+    let mut expanded = bench.random(3, 8 * tokens * hidden, 1.0)?;
+    let mut limit = if bench.is_host() {
+        limits::copy(bench, "a copy of the expanded rows", expanded.bytes())
+    } else {
+        // A copy reads and writes each byte, so the ratio is that of the two rates.
         limits::copy(
-            stream,
-            other.view(BF16, 8 * tokens, hidden)?,
-            expanded.borrow_mut().reborrow(),
+            bench,
+            "a copy that moves as many bytes",
+            (batch.bytes() + expanded.bytes()) / 2,
         )
-    };
-    let limit = "a copy of the expanded rows";
+    }?;
+    let mut batch = batch.view_mut(BF16, tokens, hidden)?;
+    let mut expanded = expanded.view_mut(BF16, 8 * tokens, hidden)?;
+    let (repeats, mut results) = (Repeats { host: 1, device: 16 }, Vec::new());
     if bench.wants(&permute) {
-        let mut work = || {
-            moe.permute(
-                stream,
-                Permute::new(batch.as_view(), positions, expanded.borrow_mut().reborrow()),
-            )
-        };
-        bench.measure(permute, 1, &mut work, Some((limit, &mut copy)))?;
+        let work =
+            || moe.permute(stream, Permute::new(batch.as_view(), positions, expanded.reborrow()));
+        // SAFETY: the closure borrows the plan and every buffer.
+        let ours = unsafe { bench.sampler(repeats, work) }?;
+        results.push(bench.measure(permute, ours, Some(&mut limit))?);
     }
-    let mut work = || {
-        moe.combine(
-            stream,
-            Combine::permuted(
-                expanded.borrow().as_view(),
-                positions,
-                ids,
-                weights,
-                batch.reborrow(),
-            ),
-        )
+    let work = || {
+        let rows = expanded.as_view();
+        moe.combine(stream, Combine::permuted(rows, positions, ids, weights, batch.reborrow()))
     };
-    bench.measure(unpermute, 1, &mut work, Some((limit, &mut copy)))
+    // SAFETY: the closure borrows the plan and every buffer.
+    let ours = unsafe { bench.sampler(repeats, work) }?;
+    results.push(bench.measure(unpermute, ours, Some(&mut limit))?);
+    Ok(results)
 }

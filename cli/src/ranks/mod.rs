@@ -180,6 +180,19 @@ pub fn settle(
 }
 
 impl RankArgs {
+    /// Threads over peer memory, for a command that has no flags for ranks.
+    pub fn threads(backend: BackendArgs) -> Self {
+        Self {
+            ranks: None,
+            transport: TransportName::Threads,
+            capacity: None,
+            max_rounds: None,
+            deadline: Duration::from_secs(60),
+            backend,
+            as_rank: None,
+        }
+    }
+
     /// Whether another process of ours has started this one.
     pub fn is_child(&self) -> bool {
         self.as_rank.is_some()

@@ -51,7 +51,7 @@ fn check_names_the_device_and_each_case() {
 
 #[test]
 fn bench_gives_a_limit_where_there_is_one() {
-    for (backend, with_limits) in [("cpu", 4), ("sim32", 2)] {
+    for (backend, with_limits) in [("cpu", 13), ("sim32", 12)] {
         let report = Sandbox::new()
             .moeity("bench --json --small")
             .flag("--backend", backend)
@@ -64,8 +64,20 @@ fn bench_gives_a_limit_where_there_is_one() {
         let limits = |is_given| {
             results.iter().filter(|it| it.get("limit_us").unwrap().is_f64() == is_given).count()
         };
-        assert_eq!((limits(true), limits(false)), (with_limits, 10 - with_limits));
+        assert_eq!((limits(true), limits(false)), (with_limits, 18 - with_limits));
+        assert_eq!(report["simulated"], backend == "sim32");
     }
+}
+
+#[test]
+fn bench_runs_only_what_is_named() {
+    let sandbox = Sandbox::new();
+    let call = |only| sandbox.moeity("bench --json --small --backend cpu").flag("--only", only);
+    let report = call("pre-reduced, 4 rounds").succeeds().json();
+    let results = report["results"].as_array().unwrap();
+    assert_eq!(results.len(), 2);
+    assert!(results.iter().all(|it| it["limit"] == "one round"));
+    call("nothing").fails(2, &["no benchmark has `nothing`"]);
 }
 
 #[test]
