@@ -9,7 +9,7 @@ use serde::de::{self, DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqA
 use serde_json::Value;
 
 use super::details::with_whole_floats;
-use super::{Details, FileError, Header};
+use super::{Details, FileError, Header, VERSION, VERSION_KEY};
 
 /// The most microseconds in a time. Their sums stay finite.
 const MAX_MICROS: f64 = 1e19;
@@ -45,6 +45,7 @@ pub(crate) struct Preamble {
     pub rank: Option<usize>,
     pub base_ns: u64,
     pub headers: Vec<Header>,
+    version: u64,
     /// Whether anything so far shows that the file is meant as one.
     is_trace: bool,
 }
@@ -83,6 +84,14 @@ pub(crate) fn read(
         serde_json::Deserializer::from_reader(BufReader::with_capacity(1 << 16, reader));
     let parsed = parser.deserialize_any(Document(&mut preamble, sink)).and_then(|()| parser.end());
     match parsed {
+        _ if preamble.version > VERSION => Err(FileError::input(
+            path,
+            format!(
+                "is a trace of version {}, but this moeity reads only version {VERSION}; \
+                 a later moeity may read it",
+                preamble.version
+            ),
+        )),
         Err(error) if error.is_eof() || error.is_io() || preamble.is_trace => {
             Err(explain(path, error))
         }
@@ -134,6 +143,7 @@ impl<'de> Visitor<'de> for Document<'_, '_> {
                     preamble.rank = info.and_then(|info| info.rank);
                 }
                 "baseTimeNanoseconds" => Whole(preamble.base_ns) = map.next_value()?,
+                VERSION_KEY => Whole(preamble.version) = map.next_value()?,
                 "moeity" => Whole(preamble.headers) = map.next_value()?,
                 _ => _ = map.next_value::<IgnoredAny>()?,
             }

@@ -10,7 +10,7 @@ use std::ops::Range;
 use moeity_core::DType;
 use serde_json::{Map, Value, json};
 
-use super::{Details, HOST, Header, Style, base_ns, is_leaf, own_times};
+use super::{Details, HOST, Header, Style, VERSION, VERSION_KEY, base_ns, is_leaf, own_times};
 use crate::trace::length;
 use crate::{Activity, Span, StepTrace, Trace};
 
@@ -18,7 +18,7 @@ const STREAM: usize = 7;
 
 pub(super) fn write(out: &mut impl Write, traces: &[Trace], style: &Style) -> Result<()> {
     let base = base_ns(traces);
-    write!(out, "{{\"schemaVersion\": 1, ")?;
+    write!(out, "{{\"schemaVersion\": 1, \"{VERSION_KEY}\": {VERSION}, ")?;
     if let [Trace { rank, ranks, .. }] = traces {
         // Holistic Trace Analysis looks for `"rank": 0`, with its space, in the text.
         write!(out, "\"distributedInfo\": {{\"rank\": {rank}, \"world_size\": {ranks}}},")?;

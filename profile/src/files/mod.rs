@@ -18,8 +18,12 @@ use flate2::write::GzEncoder;
 use moeity_core::Recording;
 use tempfile::NamedTempFile;
 
+use crate::trace::printable;
 use crate::{Span, Trace};
 
+/// Of what our JSON has beyond PyTorch's. A file without the key is of version 1.
+const VERSION: u64 = 1;
+const VERSION_KEY: &str = "moeity_trace_version";
 const NCCL_PREFIX: &str = "ncclKernel_";
 /// The host's process and thread are this plus the rank. The device's number is the rank.
 const HOST: usize = 10_000;
@@ -46,12 +50,13 @@ pub enum FileError {
 }
 
 impl FileError {
+    /// The reason may quote the file, so it is made safe for a terminal.
     pub(crate) fn input(path: &Path, reason: impl ToString) -> Self {
-        Self::Input { path: path.to_owned(), reason: reason.to_string() }
+        Self::Input { path: path.to_owned(), reason: printable(&reason.to_string()) }
     }
 
     pub(crate) fn foreign(path: &Path, reason: impl ToString) -> Self {
-        Self::Foreign { path: path.to_owned(), reason: reason.to_string() }
+        Self::Foreign { path: path.to_owned(), reason: printable(&reason.to_string()) }
     }
 
     fn write(path: &Path, reason: impl ToString) -> Self {

@@ -42,7 +42,7 @@ pub(super) fn traces(path: &Path, reader: impl BufRead) -> Result<Vec<Trace>, Fi
         });
         Ok(())
     };
-    let events::Preamble { headers, base_ns, .. } = events::read(path, reader, &mut keep)?;
+    let events::Preamble { headers, base_ns, rank, .. } = events::read(path, reader, &mut keep)?;
     if headers.is_empty() {
         return Err(FileError::input(
             path,
@@ -54,12 +54,15 @@ pub(super) fn traces(path: &Path, reader: impl BufRead) -> Result<Vec<Trace>, Fi
             *time = time.saturating_add(base_ns).min(LATEST_NS);
         }
     };
+    // Tools that edit a trace renumber it only there, and the analysis follows them.
+    let stated = rank.filter(|_| headers.len() == 1);
     let restore = |header: Header| {
         let mut trace = header.into_trace();
+        trace.steps = ranks.remove(&trace.rank).unwrap_or_default().into_values().collect();
+        trace.rank = stated.unwrap_or(trace.rank);
         if trace.rank >= MAX_RANKS || trace.ranks > MAX_RANKS {
             return Err(FileError::input(path, format!("has more than {MAX_RANKS} ranks")));
         }
-        trace.steps = ranks.remove(&trace.rank).unwrap_or_default().into_values().collect();
         for step in &mut trace.steps {
             [&mut step.time, &mut step.queued].into_iter().for_each(rebase);
             for span in &mut step.spans {

@@ -18,9 +18,10 @@ const OUTSIDE: &str = "(outside spans)";
 #[derive(Clone, Debug, Default)]
 pub(super) struct Operation {
     pub calls: u64,
-    /// Without the operations inside it.
-    pub total_us: f64,
-    pub longest_us: f64,
+    /// By activity, since one tag may be work here and waiting there. Without the operations inside.
+    us: [f64; Activity::ALL.len()],
+    longest_us: f64,
+    /// Of the longest call.
     pub activity: Activity,
     /// Of the longest call that has one.
     pub shape: Option<String>,
@@ -75,43 +76,61 @@ fn shortened(name: &str) -> &str {
 }
 
 impl Operations {
-    /// The entry for `name`, and `activity` if it is new.
-    pub fn entry(&mut self, name: &str, activity: impl FnOnce() -> Activity) -> &mut Operation {
+    pub fn entry(&mut self, name: &str) -> &mut Operation {
         let mut name = shortened(name);
         if !self.0.contains_key(name) {
-            let is_full = self.0.len() >= MAX_NAMES;
-            name = if is_full { OTHERS } else { name };
-            let activity = if is_full { Activity::Work } else { activity() };
-            self.0.entry(name.to_owned()).or_insert(Operation { activity, ..Operation::default() });
+            name = if self.0.len() >= MAX_NAMES { OTHERS } else { name };
+            self.0.entry(name.to_owned()).or_default();
         }
         self.0.get_mut(name).expect("it was found or inserted")
     }
 
+    /// The activity of an operation that has been seen.
+    pub fn activity(&self, name: &str) -> Option<Activity> {
+        self.0.get(shortened(name)).map(|operation| operation.activity)
+    }
+
     pub fn total_us(&self, wanted: impl Fn(Activity) -> bool) -> f64 {
-        self.0.values().filter(|it| wanted(it.activity)).fold(0.0, |sum, it| sum + it.total_us)
+        let of = |activity| self.0.values().map(move |it| it.us(activity));
+        Activity::ALL.into_iter().filter(|&it| wanted(it)).flat_map(of).fold(0.0, |a, b| a + b)
     }
 
     pub fn absorb(&mut self, other: &Self) {
         for (name, theirs) in &other.0 {
-            let ours = self.entry(name, || theirs.activity);
-            if theirs.longest_us >= ours.longest_us && theirs.shape.is_some() {
-                ours.shape.clone_from(&theirs.shape);
-            }
-            ours.longest_us = ours.longest_us.max(theirs.longest_us);
+            let ours = self.entry(name);
+            ours.note_call(theirs.activity, theirs.longest_us, || theirs.shape.clone());
             ours.calls += theirs.calls;
-            ours.total_us += theirs.total_us;
+            ours.us.iter_mut().zip(theirs.us).for_each(|(ours, theirs)| *ours += theirs);
             ours.bytes += theirs.bytes;
         }
     }
 }
 
 impl Operation {
-    pub fn add(&mut self, us: f64, shape: impl FnOnce() -> Option<String>) {
-        if us >= self.longest_us {
-            (self.longest_us, self.shape) = (us, shape().or(self.shape.take()));
-        }
+    pub fn add(&mut self, activity: Activity, us: f64, shape: impl FnOnce() -> Option<String>) {
+        self.note_call(activity, us, shape);
         self.calls += 1;
-        self.total_us += us;
+        self.us[activity as usize] += us;
+    }
+
+    /// Takes out the time of an operation inside one of its calls.
+    pub fn subtract(&mut self, activity: Activity, us: f64) {
+        self.us[activity as usize] = (self.us(activity) - us).max(0.0);
+    }
+
+    pub fn us(&self, activity: Activity) -> f64 {
+        self.us[activity as usize]
+    }
+
+    pub fn total_us(&self) -> f64 {
+        self.us.iter().sum()
+    }
+
+    fn note_call(&mut self, activity: Activity, us: f64, shape: impl FnOnce() -> Option<String>) {
+        if us >= self.longest_us {
+            (self.longest_us, self.activity) = (us, activity);
+            self.shape = shape().or(self.shape.take());
+        }
     }
 }
 
@@ -140,9 +159,9 @@ impl Digest {
         let name = if is_step { OUTSIDE } else { details.tag(name) };
         let own_us = (us - details.inner_ns as f64 / 1e3).max(0.0);
         self.step_count += u64::from(is_step);
-        let operation = self.operations.entry(name, || activity);
+        let operation = self.operations.entry(name);
         let shape = |(dtype, rows, cols): &(String, _, _)| format!("{dtype:.16} [{rows}, {cols}]");
-        operation.add(own_us, || details.shape.as_ref().map(shape));
+        operation.add(activity, own_us, || details.shape.as_ref().map(shape));
         // With spans inside, its time here is not that of all its bytes.
         operation.bytes += if details.inner_ns == 0 { details.bytes as f64 } else { 0.0 };
 

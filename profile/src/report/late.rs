@@ -178,9 +178,9 @@ fn quantile(values: impl Iterator<Item = f64>, share: f64) -> Option<f64> {
 /// The work in which a rank is furthest above the mean rank.
 fn worst_operation<'a>(run: &Run<'_>, digest: &'a Digest) -> Option<&'a str> {
     let time_of = |digest: &Digest, name: &str| {
-        digest.operations.0.get(name).map_or(0.0, |it| it.total_us) / run.divisor(digest)
+        digest.operations.0.get(name).map_or(0.0, |it| it.us(Activity::Work)) / run.divisor(digest)
     };
-    let work = digest.operations.0.iter().filter(|(_, it)| it.activity == Activity::Work);
+    let work = digest.operations.0.iter().filter(|(_, it)| it.us(Activity::Work) > 0.0);
     let lead =
         |name: &str| time_of(digest, name) - mean(run.ranks.values().map(|it| time_of(it, name)));
     let leads = work.map(|(name, _)| (lead(name), name.as_str()));

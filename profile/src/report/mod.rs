@@ -1,6 +1,7 @@
 //! From traces and expert load to findings.
 
 mod digest;
+mod foreign;
 mod hot;
 mod intake;
 mod late;

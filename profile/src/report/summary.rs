@@ -140,7 +140,8 @@ impl<'a> Run<'a> {
                 return RankSummary { rank, load, ..RankSummary::default() };
             };
             let (operations, steps) = (&digest.operations, self.divisor(digest));
-            let time_of = |it: &OperationSummary| operations.0.get(&it.name).map(|it| it.total_us);
+            let time_of =
+                |it: &OperationSummary| operations.0.get(&it.name).map(Operation::total_us);
             let stages = self.top.iter().take(STAGES).map(|it| time_of(it).unwrap_or(0.0) / steps);
             let mut stages_us: Vec<_> = stages.collect();
             let all = operations.total_us(|_| true) / steps;
@@ -180,16 +181,16 @@ fn top_operations(ranks: &BTreeMap<usize, &Digest>) -> Vec<OperationSummary> {
     ranks.values().for_each(|digest| all.absorb(&digest.operations));
     let total_us = all.total_us(|_| true).max(f64::MIN_POSITIVE);
     let mut sorted: Vec<_> = all.0.into_iter().collect();
-    sorted.sort_by(|a, b| b.1.total_us.total_cmp(&a.1.total_us));
+    sorted.sort_by(|a, b| b.1.total_us().total_cmp(&a.1.total_us()));
     let summary = |(name, it): (String, Operation)| OperationSummary {
         name,
         calls: it.calls,
-        total_us: it.total_us,
-        mean_us: it.total_us / it.calls.max(1) as f64,
-        percent: 100.0 * it.total_us / total_us,
+        total_us: it.total_us(),
+        mean_us: it.total_us() / it.calls.max(1) as f64,
+        percent: 100.0 * it.total_us() / total_us,
         is_communication: it.activity.is_communication(),
+        bytes_per_second: Some(it.bytes / it.total_us() * 1e6).filter(|rate| rate.is_normal()),
         shape: it.shape,
-        bytes_per_second: Some(it.bytes / it.total_us * 1e6).filter(|rate| rate.is_normal()),
     };
     sorted.into_iter().take(TOP_OPERATIONS).map(summary).collect()
 }

@@ -183,3 +183,21 @@ fn skewed_and_drifting_clocks_are_aligned_within_the_stated_error() {
     align(&mut strangers);
     assert_eq!(strangers[1].alignment_error_ns, None);
 }
+
+#[test]
+fn a_tag_that_is_both_work_and_waiting_counts_as_each() {
+    let mut cluster = Cluster::balanced(2, 2);
+    cluster.expert_pace[1] = 3.0;
+    let mut traces = cluster.traces();
+    let times = |traces: &[_]| {
+        let report = serde_json::json!(of_traces(traces).report());
+        let of = |rank: usize, key: &str| report["ranks"][rank][key].as_f64().unwrap();
+        [0, 1].map(|rank| ["own_us", "experts_us", "communication_us"].map(|key| of(rank, key)))
+    };
+    let expected = times(&traces);
+    let steps = traces.iter_mut().flat_map(|trace| &mut trace.steps);
+    steps.flat_map(|step| &mut step.spans).for_each(|span| span.tag = "kernel".into());
+    for (found, expected) in times(&traces).as_flattened().iter().zip(expected.as_flattened()) {
+        assert!((found - expected).abs() < 1e-6, "{found}, not {expected}");
+    }
+}

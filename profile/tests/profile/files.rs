@@ -166,3 +166,27 @@ fn a_file_saved_again_reads_the_same() {
     fs::write(&file, format!("\u{feff}{document:#}").replace('\n', "\r\n")).unwrap();
     assert_eq!(TraceFile::read(&file).unwrap(), [trace]);
 }
+
+#[test]
+fn a_trace_that_a_tool_renumbered_is_of_that_rank_in_the_report_and_in_a_merge() {
+    let (file, mut trace) = (tempfile::NamedTempFile::new().unwrap(), traces().remove(0));
+    let mut document: Value = serde_json::from_slice(&trace.to_json()).unwrap();
+    (document["distributedInfo"]["rank"], trace.rank) = (json!(1), 1);
+    fs::write(&file, document.to_string()).unwrap();
+    assert_eq!(report_of(&[&file]).slowest_rank, Some(1));
+    assert_eq!(TraceFile::read(&file).unwrap(), [trace]);
+}
+
+#[test]
+fn a_later_version_is_refused_as_such() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let text = String::from_utf8(traces()[0].to_json()).unwrap();
+    let later = text.replace("\"moeity_trace_version\": 1", "\"moeity_trace_version\": 2");
+    // The second is one that this version cannot even parse.
+    for text in [later.clone(), later.replace("\"depth\":1", "\"depth\":[]")] {
+        fs::write(&file, text).unwrap();
+        for error in [TraceFile::read(&file).err(), Analysis::new().add_file(&file).err()] {
+            assert!(error.unwrap().to_string().contains("is a trace of version 2"));
+        }
+    }
+}

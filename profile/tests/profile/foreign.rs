@@ -123,3 +123,44 @@ fn what_is_no_trace_is_refused_with_the_reason() {
         assert!(error.contains(cause), "{content:.80}: {error}");
     }
 }
+
+/// The one rank's summary of a trace in which each of `kernels` takes 1 µs.
+fn rank_of(file: &str, kernels: impl IntoIterator<Item = String>) -> Value {
+    let directory = tempfile::tempdir().unwrap();
+    let event = |name| json!({"ph": "X", "cat": "kernel", "name": name, "ts": 1, "dur": 1});
+    let events = Vec::from_iter(kernels.into_iter().map(event));
+    fs::write(directory.path().join(file), json!({ "traceEvents": events }).to_string()).unwrap();
+    json!(report_of(&[directory.path().join(file)]))["ranks"][0].take()
+}
+
+#[test]
+fn the_end_of_one_word_and_the_next_do_not_make_a_collective() {
+    let work = ["small_reduce_kernel", "SmallGather<é>", "func_clamp", "prep_dispatch"];
+    let waiting =
+        ["all_reduce", "oneshotallreduce", "_Z9allToAllv", "ncclDevKernel", "a::EpCombine"];
+    for (names, us) in [(&work[..], 0.0), (&waiting, 1.0)] {
+        for name in names {
+            assert_eq!(rank_of("a.json", [name.to_string()])["communication_us"], us, "{name}");
+        }
+    }
+}
+
+#[test]
+fn communication_is_still_known_after_too_many_names() {
+    let names = (0..17_000).map(|number| format!("gemm_{number}")).chain(["nccl".to_owned()]);
+    let rank = rank_of("a.json", names);
+    assert_eq!([&rank["own_us"], &rank["communication_us"]], [17_000.0, 1.0]);
+}
+
+#[test]
+fn a_word_that_holds_rank_does_not_hide_the_number() {
+    assert_eq!(rank_of("reranker-TP-3.trace.json", ["gemm".to_owned()])["rank"], 3);
+}
+
+#[test]
+fn an_error_cannot_steer_the_terminal() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&file, json!({"traceEvents": [{"ph": "X", "ts": "\u{9b}2J"}]}).to_string()).unwrap();
+    let error = Analysis::new().add_file(&file).unwrap_err().to_string();
+    assert!(error.contains("is not a time") && !error.contains(char::is_control), "{error:?}");
+}
