@@ -25,7 +25,9 @@ pub const PARTIAL_SUMS: usize = 32;
 /// Makes a value finite: NaN becomes the lowest f32, an infinity the nearest.
 #[inline(always)]
 pub fn clean(x: f32) -> f32 {
-    if x.is_nan() { f32::MIN } else { x.clamp(f32::MIN, f32::MAX) }
+    // Each comparison is one instruction, and a NaN fails the first.
+    let x = if x > f32::MIN { x } else { f32::MIN };
+    if x < f32::MAX { x } else { f32::MAX }
 }
 
 /// eˣ.

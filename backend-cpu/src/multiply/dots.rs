@@ -38,36 +38,107 @@ impl Sums {
 }
 
 /// Floats from one packed row to the next. The gap keeps rows out of each other's cache sets.
-pub fn packed_stride(cols: usize) -> usize {
-    cols.next_multiple_of(BLOCK) + MAX_LANES
+pub const fn packed_stride(cols: usize) -> usize {
+    cols.next_multiple_of(2 * BLOCK) + 2 * BLOCK
 }
 
-/// Widens `cols` values, pads them to whole blocks, and orders them for weights of `weight_type`.
+/// Where a packed row has the inputs of [`load_weights`]. Each vector of the sums has a stretch of
+/// the row to itself, so that a loop over one of them reads in order.
+#[inline(always)]
+pub fn place<S: Simd>(stride: usize, start: usize, part: usize, half: usize) -> usize {
+    let parts = MAX_LANES / S::LANES;
+    part * (stride / parts) + start / parts + half * S::LANES
+}
+
+/// Widens `columns` of a packed row, which start on a block, pads them to whole blocks, and orders
+/// them for weights of `weight_type`.
 #[inline(always)]
 pub unsafe fn pack<S: Simd>(
     simd: S,
-    from: Address,
-    dtype: DType,
-    cols: usize,
-    to: Address,
+    (from, dtype): (Address, DType),
+    (packed, row): (&Matrix, usize),
+    columns: Range<usize>,
     weight_type: DType,
 ) {
-    let packed = to.slice_mut::<f32>(cols.next_multiple_of(BLOCK));
-    rows::widen(simd, from, dtype, &mut packed[..cols]);
-    packed[cols..].fill(0.0);
-    if weight_type == DType::BF16 {
-        for block in packed.as_chunks_mut::<BLOCK>().0 {
-            one_at_a_time();
-            let values = *block;
+    for start in columns.clone().step_by(BLOCK) {
+        one_at_a_time();
+        let from = from.offset((start - columns.start) * dtype.size());
+        let len = BLOCK.min(columns.end - start);
+        let to = packed.row(row).pointer::<f32>().add(place::<S>(packed.stride, start, 0, 0));
+        if (dtype, weight_type, len) == (DType::BF16, DType::BF16, BLOCK) {
+            pack_block(simd, from, DType::BF16, to, packed.stride);
+            continue;
+        }
+        let mut block = [0.0; BLOCK];
+        match len {
+            BLOCK => rows::widen(simd, from, dtype, &mut block),
+            _ => rows::widen(simd, from, dtype, &mut block[..len]),
+        }
+        if weight_type == DType::BF16 {
+            let values = block;
             for pair in 0..MAX_LANES {
                 (block[pair], block[MAX_LANES + pair]) = (values[2 * pair], values[2 * pair + 1]);
             }
         }
+        pack_block(simd, Address::of(block.as_ptr()), DType::F32, to, packed.stride);
+    }
+}
+
+#[inline(always)]
+unsafe fn pack_block<S: Simd>(simd: S, from: Address, dtype: DType, to: *mut f32, stride: usize) {
+    for part in 0..MAX_LANES / S::LANES {
+        for half in 0..2 {
+            let values = load_weights(simd, from, dtype, 0, part, half);
+            simd.store_f32(to.add(place::<S>(stride, 0, part, half)), values);
+        }
+    }
+}
+
+/// The rows from `first` on, at a column. Those past the last repeat it.
+#[inline(always)]
+pub fn rows_from<const N: usize>(weights: &Matrix, first: usize, col: usize) -> [Address; N] {
+    std::array::from_fn(|i| {
+        weights.row((first + i).min(weights.rows - 1)).offset(col * weights.dtype.size())
+    })
+}
+
+/// What each row of `cols` has past its whole blocks, and zeros after that.
+#[inline(always)]
+pub unsafe fn padded_ends<const N: usize>(
+    rows: [Address; N],
+    dtype: DType,
+    cols: usize,
+) -> [[u32; BLOCK]; N] {
+    let (rest, mut padded) = (cols % BLOCK, [[0; BLOCK]; N]);
+    for (padded, row) in padded.iter_mut().zip(rows) {
+        let from = row.offset((cols - rest) * dtype.size()).pointer::<u8>();
+        from.copy_to_nonoverlapping(padded.as_mut_ptr().cast(), rest * dtype.size());
+    }
+    padded
+}
+
+/// The weights that the block at `start` adds to one vector of the sums, first (`half` 0) or second.
+#[inline(always)]
+pub unsafe fn load_weights<S: Simd>(
+    simd: S,
+    row: Address,
+    dtype: DType,
+    start: usize,
+    part: usize,
+    half: usize,
+) -> S::Vector {
+    let col = start + half * MAX_LANES + part * S::LANES;
+    match dtype {
+        DType::BF16 => {
+            simd.load_of_pairs(row.pointer::<u16>().add(start + 2 * part * S::LANES), half == 1)
+        }
+        DType::F16 => simd.load_f16(row.pointer::<u16>().add(col)),
+        _ => simd.load_f32(row.pointer::<f32>().add(col)),
     }
 }
 
 /// Adds to `sums` the products over `columns`, which start on a block, of a tile of `weights` from
-/// row `first` on and the packed `inputs`. Weight rows past the last repeat it.
+/// row `first` on and the packed `inputs`.
 #[inline(always)]
 pub unsafe fn accumulate<S: Simd>(
     simd: S,
@@ -78,19 +149,13 @@ pub unsafe fn accumulate<S: Simd>(
     sums: &mut Sums,
 ) {
     let (size, blocks, rest) = (weights.dtype.size(), columns.len() / BLOCK, columns.len() % BLOCK);
-    let rows = std::array::from_fn(|i| {
-        weights.row((first + i).min(weights.rows - 1)).offset(columns.start * size)
-    });
+    let rows = rows_from(weights, first, columns.start);
     let tile = Tile { rows, ahead: S::TILE.0 * weights.stride * size, inputs: *inputs, blocks };
     tile.run(simd, weights.dtype, sums);
     if rest > 0 {
-        let mut padded = [[0_u32; BLOCK]; TILE_WEIGHTS];
-        for (padded, row) in padded.iter_mut().zip(rows) {
-            row.offset(blocks * BLOCK * size)
-                .pointer::<u8>()
-                .copy_to_nonoverlapping(padded.as_mut_ptr().cast(), rest * size);
-        }
-        let inputs = Matrix { address: inputs.address.offset(4 * blocks * BLOCK), ..*inputs };
+        let padded = padded_ends(rows, weights.dtype, columns.len());
+        let address = inputs.address.offset(4 * place::<S>(inputs.stride, blocks * BLOCK, 0, 0));
+        let inputs = Matrix { address, ..*inputs };
         let rows = std::array::from_fn(|i| Address::of(padded[i].as_ptr()));
         Tile { rows, ahead: 0, inputs, blocks: 1 }.run(simd, weights.dtype, sums);
     }
@@ -152,21 +217,13 @@ impl Tile {
             }
             for part in 0..parts {
                 for half in 0..2 {
-                    let col = start + half * MAX_LANES + part * S::LANES;
+                    let col = place::<S>(self.inputs.stride, start, part, half);
                     let mut x = [simd.splat(0.0); INPUTS];
                     for input in 0..INPUTS {
                         x[input] = simd.load_f32(inputs[input].add(col));
                     }
                     for weight in 0..weights {
-                        let row = rows[weight];
-                        let w = match dtype {
-                            DType::BF16 => simd.load_of_pairs(
-                                row.pointer::<u16>().add(start + 2 * part * S::LANES),
-                                half == 1,
-                            ),
-                            DType::F16 => simd.load_f16(row.pointer::<u16>().add(col)),
-                            _ => simd.load_f32(row.pointer::<f32>().add(col)),
-                        };
+                        let w = load_weights(simd, rows[weight], dtype, start, part, half);
                         for input in 0..INPUTS {
                             held[input][weight][part] =
                                 simd.fused(w, x[input], held[input][weight][part]);

@@ -10,15 +10,17 @@ use moeity_core::DType;
 use moeity_core::math::sigmoid;
 use moeity_core::ops::{Address, Matrix, MlpCall, MlpEntry, MlpShape};
 
-use super::STRIP;
 use super::dots::{self, Sums, packed_stride};
+use super::{STRIP, panel};
 use crate::simd::Simd;
 use crate::{Tuned, filled, rows};
 
 const BATCH_ROWS: usize = 256;
-const PANEL_ROWS: usize = 64;
 /// A panel's packed rows should stay in the second-level cache while its weights stream by.
 const PANEL_BYTES: usize = 400 << 10;
+
+/// Up to so many rows, widening their weights first costs more than it saves.
+const FEW_ROWS: usize = 6;
 
 pub fn scratch_bytes(shape: &MlpShape, rows: usize) -> usize {
     4 * rows.min(BATCH_ROWS) * (packed_stride(shape.hidden) + packed_stride(shape.intermediate))
@@ -44,7 +46,7 @@ pub unsafe fn run<S: Simd>(cpu: &Tuned<S>, call: &MlpCall) {
     };
     let inputs = packed(call.scratch, hidden);
     let batch = Batch { cpu, call, inputs, inner: packed(inputs.row(inputs.rows), intermediate) };
-    let most = (PANEL_BYTES / (4 * hidden.max(intermediate))).clamp(8, PANEL_ROWS) / 4 * 4;
+    let most = (PANEL_BYTES / (4 * hidden.max(intermediate))).clamp(8, panel::ROWS) / 4 * 4;
 
     let mut panels = [Panel::default(); BATCH_ROWS];
     let (mut count, mut place, mut end) = (0, 0, 0);
@@ -82,7 +84,7 @@ struct Batch<'a, S> {
     inner: Matrix,
 }
 
-type Products = [MaybeUninit<[f32; STRIP]>; PANEL_ROWS];
+type Products = [MaybeUninit<[f32; STRIP]>; panel::ROWS];
 
 #[expect(unsafe_op_in_unsafe_fn, reason = "each stays within its panel's rows and its own columns")]
 impl<S: Simd> Batch<'_, S> {
@@ -97,15 +99,11 @@ impl<S: Simd> Batch<'_, S> {
                 || {
                     for panel in &panels[some] {
                         for i in 0..panel.rows {
-                            let to = self.inputs.row(panel.place + i);
-                            dots::pack(
-                                simd,
-                                input.row(panel.row + i),
-                                input.dtype,
-                                shape.hidden,
-                                to,
-                                shape.dtype,
+                            let (from, to) = (
+                                (input.row(panel.row + i), input.dtype),
+                                (&self.inputs, panel.place + i),
                             );
+                            dots::pack(simd, from, to, 0..shape.hidden, shape.dtype);
                         }
                     }
                 },
@@ -158,11 +156,9 @@ impl<S: Simd> Batch<'_, S> {
             for (gate, up) in gates.iter_mut().zip(ups) {
                 *gate = *gate * sigmoid(*gate) * *up;
             }
-            let (from, to) = (
-                Address::of(gates.as_ptr()),
-                self.inner.row(panel.place + i).offset(4 * strip.start),
-            );
-            dots::pack(self.cpu.simd, from, DType::F32, strip.len(), to, gate.dtype);
+            let (from, to) =
+                ((Address::of(gates.as_ptr()), DType::F32), (&self.inner, panel.place + i));
+            dots::pack(self.cpu.simd, from, to, strip.clone(), gate.dtype);
         }
     }
 
@@ -189,6 +185,11 @@ impl<S: Simd> Batch<'_, S> {
         memory: &'p mut Products,
     ) -> &'p mut [[f32; STRIP]] {
         let (products, (width, height)) = (filled(memory, panel.rows, [0.0; STRIP]), S::TILE);
+        if panel.rows > FEW_ROWS {
+            let inputs = Matrix { address: packed.row(panel.place), rows: panel.rows, ..*packed };
+            panel::multiply(self.cpu.simd, weights, strip, &inputs, products);
+            return products;
+        }
         for column in (0..strip.len()).step_by(width) {
             for (tile, products) in products.chunks_mut(height).enumerate() {
                 let inputs = Matrix {

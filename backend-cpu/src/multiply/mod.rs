@@ -2,6 +2,7 @@
 
 mod dots;
 mod mlp;
+mod panel;
 mod project;
 
 use moeity_core::Result;

@@ -42,7 +42,7 @@ unsafe fn part<S: Simd>(simd: S, call: &ProjectCall, tokens: Range<usize>, outpu
     let (mut memory, mut packed) =
         ([MaybeUninit::uninit(); OUTPUTS / 2], Packed([MaybeUninit::uninit(); _]));
     let sums = filled(&mut memory, outputs.len().div_ceil(width), Sums::ZERO);
-    let stride = COLUMNS.min(input.cols.next_multiple_of(dots::BLOCK));
+    let stride = COLUMNS.min(input.cols.next_multiple_of(2 * dots::BLOCK));
     let packed = Address::of(filled(&mut packed.0, tokens.len() * stride, 0.0).as_mut_ptr());
     let packed = Matrix::dense(packed, DType::F32, tokens.len(), stride);
     // SAFETY: the caller's promise, and `packed` has room for these columns of these tokens.
@@ -51,7 +51,13 @@ unsafe fn part<S: Simd>(simd: S, call: &ProjectCall, tokens: Range<usize>, outpu
             let columns = start..input.cols.min(start + COLUMNS);
             for (row, token) in tokens.clone().enumerate() {
                 let from = input.row(token).offset(start * input.dtype.size());
-                dots::pack(simd, from, input.dtype, columns.len(), packed.row(row), weight.dtype);
+                dots::pack(
+                    simd,
+                    (from, input.dtype),
+                    (&packed, row),
+                    0..columns.len(),
+                    weight.dtype,
+                );
             }
             for (tile, sums) in sums.iter_mut().enumerate() {
                 dots::accumulate(

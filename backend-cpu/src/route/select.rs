@@ -1,16 +1,34 @@
-//! Choosing the best keys, which are integers in the order of their floats.
+//! Choosing the best keys of up to eight tokens. Keys are integers in the order of their floats.
+//!
+//! Sorting networks see each key with its expert's number in place of its last bits, which settles
+//! exact ties at no cost. Their choice is then checked against the whole keys, and mended for a
+//! token whose near ties those bits would have settled.
 
-use moeity_core::Groups;
-use moeity_core::limits::MAX_GROUPS;
+use std::cmp::Reverse;
 
-use crate::simd::{MAX_LANES, Simd, one_at_a_time};
+use moeity_core::limits::MAX_EXPERTS;
 
-/// Below every real key.
+use super::network::{across, merged, sorted};
+use super::weights::{Choices, TOKENS};
+use crate::simd::{Keys, Simd, one_at_a_time};
+
+/// Below every real key, also without its last bits.
 pub const INELIGIBLE: i32 = i32::MIN;
 /// Keys come in whole blocks, padded with [`INELIGIBLE`].
-pub const BLOCK: usize = 64;
-/// Up to this many candidates are ranked by comparing all pairs, which has no branch.
-pub const FEW: usize = 16;
+pub const BLOCK: usize = 32;
+
+/// A bit for each block that a token may choose from.
+pub type Blocks = u64;
+
+static NUMBERS: [i32; MAX_EXPERTS] = {
+    assert!(MAX_EXPERTS <= BLOCK * Blocks::BITS as usize);
+    let (mut numbers, mut expert) = ([0; MAX_EXPERTS], 0);
+    while expert < MAX_EXPERTS {
+        numbers[expert] = expert as i32;
+        expert += 1;
+    }
+    numbers
+};
 
 /// Flips the magnitude of negative values, both ways.
 #[inline(always)]
@@ -18,10 +36,10 @@ fn flip(bits: i32) -> i32 {
     bits ^ ((bits >> 31) as u32 >> 1) as i32
 }
 
+/// The key of a value that is neither NaN nor −0.
 #[inline(always)]
 pub fn key_of(x: f32) -> i32 {
-    // Adding zero turns −0 into +0.
-    flip((x + 0.0).to_bits() as i32)
+    flip(x.to_bits() as i32)
 }
 
 #[inline(always)]
@@ -29,133 +47,130 @@ pub fn value_of(key: i32) -> f32 {
     f32::from_bits(flip(key) as u32)
 }
 
-/// A value that at least `k` keys reach: the k-th best of the columns' maxima.
+/// The first `count` blocks, which is at least one.
 #[inline(always)]
-fn threshold<const COLUMNS: usize>(keys: &[i32], k: usize) -> i32 {
-    let mut maxima = [INELIGIBLE; COLUMNS];
-    for row in keys.as_chunks::<COLUMNS>().0 {
-        one_at_a_time();
-        for column in 0..COLUMNS {
-            maxima[column] = maxima[column].max(row[column]);
-        }
-    }
-    let mut reaching = [0; COLUMNS];
-    // Broadcasts from memory are free, and shuffles are not.
-    for &other in std::hint::black_box(&maxima) {
-        one_at_a_time();
-        for column in 0..COLUMNS {
-            reaching[column] += i32::from(other >= maxima[column]);
-        }
-    }
-    let mut best = INELIGIBLE;
-    for column in 0..COLUMNS {
-        best = best.max(if reaching[column] >= k as i32 { maxima[column] } else { INELIGIBLE });
-    }
-    best
+pub fn first_blocks(count: usize) -> Blocks {
+    Blocks::MAX >> (Blocks::BITS as usize - count)
 }
 
-/// Writes the indices of the best keys, best first and the lowest among equals. There are enough
-/// eligible ones, and `candidates` is longer than `keys`.
+/// The first expert of each block.
 #[inline(always)]
-pub fn top<S: Simd>(simd: S, keys: &[i32], candidates: &mut [u32], best: &mut [u32]) {
-    let k = best.len();
-    let threshold = match k {
-        ..=8 => threshold::<16>(keys, k),
-        9..=20 => threshold::<32>(keys, k),
-        _ => threshold::<BLOCK>(keys, k),
-    };
-    let mut count = 0;
-    for (block, values) in keys.as_chunks::<BLOCK>().0.iter().enumerate() {
-        // Once there are k, a later key that only equals the threshold cannot win.
-        let bar = if count < k { threshold.saturating_sub(1) } else { threshold };
-        let mut found = 0_u64;
-        for (part, values) in values.as_chunks::<MAX_LANES>().0.iter().enumerate() {
-            found |= u64::from(simd.above(values, bar)) << (part * MAX_LANES);
+fn starts(mut blocks: Blocks) -> impl Iterator<Item = usize> {
+    std::iter::from_fn(move || {
+        let start = (blocks != 0).then(|| blocks.trailing_zeros() as usize * BLOCK)?;
+        blocks &= blocks - 1;
+        Some(start)
+    })
+}
+
+#[inline(always)]
+fn vectors(values: &[i32], start: usize) -> &[[i32; 8]] {
+    values[start..start + BLOCK].as_chunks().0
+}
+
+/// Takes two more blocks, if there are, and sorts their numbered keys in each lane.
+#[inline(always)]
+fn next_list<S: Simd>(
+    simd: S,
+    keys: &[i32],
+    starts: &mut impl Iterator<Item = usize>,
+    last_bits: S::Keys,
+) -> [S::Keys; 8] {
+    let mut list = [simd.keys([INELIGIBLE; 8]); 8];
+    for half in 0..2 {
+        if let Some(start) = starts.next() {
+            let (keys, numbers) = (vectors(keys, start), vectors(&NUMBERS, start));
+            for i in 0..4 {
+                list[4 * half + i] = simd.keys(keys[i]).or(last_bits).sub(simd.keys(numbers[i]));
+            }
+        }
+    }
+    sorted(list)
+}
+
+/// Writes the ids of up to eight slots, best first and the lowest among equals, and makes those
+/// keys ineligible. Each token has a row of `width` keys, with enough eligible ones in its `blocks`.
+#[inline(always)]
+pub fn take_best<S: Simd>(
+    simd: S,
+    (keys, width): (&mut [i32], usize),
+    blocks: &[Blocks],
+    slots: &mut [Choices],
+) {
+    let (last_bits, lowest) = (width.next_power_of_two() as i32 - 1, simd.keys([INELIGIBLE; 8]));
+    let mut lists = [[lowest; 8]; TOKENS];
+    for (token, (list, &blocks)) in lists.iter_mut().zip(blocks).enumerate() {
+        let (keys, starts) = (&keys[token * width..][..width], &mut starts(blocks));
+        let mut best = next_list(simd, keys, starts, simd.keys([last_bits; 8]));
+        for _ in 1..blocks.count_ones().div_ceil(2) {
+            best = merged(best, next_list(simd, keys, starts, simd.keys([last_bits; 8])));
+        }
+        *list = best;
+    }
+
+    let mut taken = [[INELIGIBLE; TOKENS]; 8];
+    for ((slot, best), taken) in
+        slots.iter_mut().zip(&across(&mut lists, blocks.len())).zip(&mut taken)
+    {
+        slot.ids = best.or(simd.keys([last_bits; 8])).sub(*best).lanes().map(i32::cast_unsigned);
+        one_at_a_time();
+        for (token, (taken, &id)) in taken.iter_mut().zip(&slot.ids).enumerate().take(blocks.len())
+        {
+            *taken = std::mem::replace(&mut keys[token * width + id as usize], INELIGIBLE);
+        }
+    }
+
+    // The choice is right if the keys taken never rise, and none that is left is above them.
+    let mut left = [[lowest]; TOKENS];
+    for (token, ([left], &blocks)) in left.iter_mut().zip(blocks).enumerate() {
+        let (keys, mut best) = (&keys[token * width..][..width], lowest);
+        for start in starts(blocks) {
+            let keys = vectors(keys, start);
+            let (a, b) = (simd.keys(keys[0]), simd.keys(keys[1]));
+            best = best.max(a.max(b).max(simd.keys(keys[2]).max(simd.keys(keys[3]))));
+        }
+        *left = best;
+    }
+    let ([mut next], mut wrong) = (across(&mut left, blocks.len()), simd.keys([0; 8]));
+    for &taken in taken[..slots.len()].iter().rev() {
+        wrong = wrong.or(next.above(simd.keys(taken)));
+        next = simd.keys(taken);
+    }
+    let wrong = wrong.signs();
+    if wrong != 0 {
+        for (token, &blocks) in
+            blocks.iter().enumerate().filter(|(token, _)| wrong >> token & 1 != 0)
+        {
+            let keys = &mut keys[token * width..][..width];
+            for (slot, taken) in slots.iter().zip(taken) {
+                keys[slot.ids[token] as usize] = taken[token];
+            }
+            let floor =
+                taken[..slots.len()].iter().fold(i32::MAX, |floor, taken| floor.min(taken[token]));
+            for (slot, id) in slots.iter_mut().zip(best_from(simd, floor, keys, blocks)) {
+                (slot.ids[token], keys[id]) = (id as u32, INELIGIBLE);
+            }
+        }
+    }
+}
+
+/// The ids of the eight best keys that reach `floor`, which is a real key.
+#[inline(always)]
+fn best_from<S: Simd>(simd: S, floor: i32, keys: &[i32], blocks: Blocks) -> [usize; 8] {
+    let mut best = [(INELIGIBLE, Reverse(0)); 8];
+    for start in starts(blocks) {
+        let mut found = 0_u32;
+        for (i, &keys) in vectors(keys, start).iter().enumerate() {
+            found |= u32::from(!simd.keys([floor; 8]).above(simd.keys(keys)).signs()) << (8 * i);
         }
         while found != 0 {
-            let lane = found.trailing_zeros() as usize;
+            let id = start + found.trailing_zeros() as usize;
             found &= found - 1;
-            candidates[count] = (block * BLOCK + lane) as u32;
-            count += usize::from((count < k) | (values[lane] > threshold));
+            let mut carried = (keys[id], Reverse(id));
+            for place in &mut best {
+                (*place, carried) = (carried.max(*place), carried.min(*place));
+            }
         }
     }
-    match count {
-        ..=FEW => rank::<FEW>(keys, &candidates[..count], best),
-        17..=32 => rank::<32>(keys, &candidates[..count], best),
-        _ => {
-            candidates[..count].sort_unstable_by_key(|&index| (!keys[index as usize], index));
-            best.copy_from_slice(&candidates[..k]);
-        }
-    }
-}
-
-/// Puts each of up to `N` ascending indices where the number of those that beat it says.
-#[inline(always)]
-fn rank<const N: usize>(keys: &[i32], candidates: &[u32], best: &mut [u32]) {
-    let (mut theirs, mut ranks, mut order) = ([INELIGIBLE; N], [0; N], [0; N]);
-    for (key, &index) in theirs.iter_mut().zip(candidates) {
-        *key = keys[index as usize];
-    }
-    for (other, &key) in std::hint::black_box(&theirs).iter().enumerate() {
-        one_at_a_time();
-        for own in 0..N {
-            // An earlier key wins a tie. No real key is the largest integer, so this cannot overflow.
-            ranks[own] +=
-                u32::from(key.wrapping_add(i32::from((other as i32) < own as i32)) > theirs[own]);
-        }
-    }
-    for (&rank, &index) in ranks.iter().zip(candidates) {
-        order[rank as usize % N] = index;
-    }
-    best.copy_from_slice(&order[..best.len()]);
-}
-
-/// The two best of a group's keys.
-#[inline(always)]
-fn best_two(keys: &[i32]) -> (i32, i32) {
-    let (mut first, mut second) = ([INELIGIBLE; 8], [INELIGIBLE; 8]);
-    let (rows, rest) = keys.as_chunks::<8>();
-    let mut last = [INELIGIBLE; 8];
-    if !rest.is_empty() {
-        last[..rest.len()].copy_from_slice(rest);
-    }
-    let mut take = |row: &[i32; 8]| {
-        for i in 0..8 {
-            second[i] = second[i].max(first[i].min(row[i]));
-            first[i] = first[i].max(row[i]);
-        }
-    };
-    rows.iter().for_each(&mut take);
-    take(&last);
-    let (mut best, mut winners, mut next) = (INELIGIBLE, 0, INELIGIBLE);
-    first.iter().for_each(|&key| best = best.max(key));
-    for i in 0..8 {
-        winners += i32::from(first[i] == best);
-        next = next.max(if first[i] == best { second[i] } else { first[i] });
-    }
-    (best, if winners > 1 { best } else { next })
-}
-
-/// Makes the keys outside the best groups ineligible.
-#[inline(always)]
-pub fn keep_best_groups(keys: &mut [i32], groups: Groups, scores: &mut [i32; MAX_GROUPS]) {
-    let (size, scores) = (keys.len() / groups.count, &mut scores[..groups.count]);
-    for (score, group) in scores.iter_mut().zip(keys.chunks_exact(size)) {
-        let (first, second) = best_two(group);
-        *score = if groups.best == 1 { first } else { key_of(value_of(first) + value_of(second)) };
-    }
-    for (own, group) in keys.chunks_exact_mut(size).enumerate() {
-        let mut beaten_by = 0;
-        for (other, &score) in scores.iter().enumerate() {
-            beaten_by +=
-                u32::from((score > scores[own]) | ((score == scores[own]) & (other < own)));
-        }
-        let ceiling = if (beaten_by as usize) < groups.keep { i32::MAX } else { INELIGIBLE };
-        let (rows, rest) = group.as_chunks_mut::<8>();
-        for row in rows {
-            one_at_a_time();
-            *row = row.map(|key| key.min(ceiling));
-        }
-        rest.iter_mut().for_each(|key| *key = ceiling.min(*key));
-    }
+    best.map(|(_, Reverse(id))| id)
 }

@@ -3,7 +3,7 @@
 use std::arch::aarch64::*;
 use std::arch::{asm, is_aarch64_feature_detected};
 
-use super::{MAX_LANES, Simd};
+use super::Simd;
 
 #[derive(Clone, Copy)]
 pub struct Neon(());
@@ -17,7 +17,9 @@ impl Neon {
 impl Simd for Neon {
     const LANES: usize = 4;
     const TILE: (usize, usize) = (3, 2);
+    const PANEL_TILE: usize = 4;
     type Vector = float32x4_t;
+    type Keys = [i32; 8];
 
     #[inline(never)]
     fn run<R>(self, work: impl FnOnce() -> R) -> R {
@@ -37,17 +39,8 @@ impl Simd for Neon {
     }
 
     #[inline(always)]
-    fn above(self, keys: &[i32; MAX_LANES], bar: i32) -> u16 {
-        // SAFETY: the token proves the feature, and each load is of a whole array.
-        unsafe {
-            let (bar, mut bits) = (vdupq_n_s32(bar), vld1q_u32([1, 2, 4, 8].as_ptr()));
-            let mut found = vdupq_n_u32(0);
-            for four in keys.as_chunks::<4>().0 {
-                found = vorrq_u32(found, vandq_u32(vcgtq_s32(vld1q_s32(four.as_ptr()), bar), bits));
-                bits = vshlq_n_u32::<4>(bits);
-            }
-            vaddvq_u32(found) as u16
-        }
+    fn keys(self, lanes: [i32; 8]) -> [i32; 8] {
+        lanes
     }
 
     #[inline(always)]

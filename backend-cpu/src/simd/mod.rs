@@ -3,13 +3,16 @@
 
 #[cfg(target_arch = "aarch64")]
 mod arm;
+mod keys;
 mod portable;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
 use std::fmt;
 
+pub use keys::Keys;
 use moeity_core::Backend;
+use moeity_core::math::fold;
 
 use crate::Parts;
 
@@ -92,7 +95,10 @@ pub trait Simd: Copy + Send + Sync + 'static {
     const LANES: usize;
     /// The weight rows and input rows whose products fit in the registers.
     const TILE: (usize, usize);
+    /// The input rows whose products with six weight rows fit there, a vector of sums at a time.
+    const PANEL_TILE: usize;
     type Vector: Copy;
+    type Keys: Keys;
 
     /// Runs `work` compiled for this set. Only what is inlined into it is.
     fn run<R>(self, work: impl FnOnce() -> R) -> R;
@@ -100,8 +106,13 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn splat(self, x: f32) -> Self::Vector;
     /// `a · b + c`, rounded once.
     fn fused(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
-    /// A bit for each key that is above `bar`.
-    fn above(self, keys: &[i32; MAX_LANES], bar: i32) -> u16;
+    fn keys(self, lanes: [i32; 8]) -> Self::Keys;
+
+    /// The [`fold`] of each of up to eight sets of sums.
+    #[inline(always)]
+    fn fold_each<const N: usize>(self, sums: &[[f32; MAX_LANES]; N]) -> [f32; N] {
+        sums.map(fold)
+    }
 
     unsafe fn load_bf16(self, from: *const u16) -> Self::Vector;
     unsafe fn load_f16(self, from: *const u16) -> Self::Vector;

@@ -4,7 +4,7 @@ use std::array::from_fn;
 
 use moeity_core::{bf16, f16};
 
-use super::{MAX_LANES, Simd};
+use super::Simd;
 
 #[derive(Clone, Copy)]
 pub struct Scalar;
@@ -12,7 +12,9 @@ pub struct Scalar;
 impl Simd for Scalar {
     const LANES: usize = 4;
     const TILE: (usize, usize) = (2, 1);
+    const PANEL_TILE: usize = 2;
     type Vector = [f32; 4];
+    type Keys = [i32; 8];
 
     #[inline(never)]
     fn run<R>(self, work: impl FnOnce() -> R) -> R {
@@ -30,8 +32,8 @@ impl Simd for Scalar {
     }
 
     #[inline(always)]
-    fn above(self, keys: &[i32; MAX_LANES], bar: i32) -> u16 {
-        keys.iter().rfold(0, |bits, &key| bits << 1 | u16::from(key > bar))
+    fn keys(self, lanes: [i32; 8]) -> [i32; 8] {
+        lanes
     }
 
     #[inline(always)]

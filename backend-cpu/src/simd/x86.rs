@@ -2,7 +2,7 @@
 
 use std::arch::x86_64::*;
 
-use super::{MAX_LANES, Simd};
+use super::{Keys, MAX_LANES, Simd};
 
 /// Declares a token that exists only where the machine has the features.
 macro_rules! token {
@@ -30,6 +30,20 @@ token!(Avx512: "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx2", "fma", "f1
 /// The methods that both sets have alike.
 macro_rules! common {
     () => {
+        type Keys = Integers;
+
+        #[inline(always)]
+        fn keys(self, lanes: [i32; 8]) -> Integers {
+            // SAFETY: the token proves the features, and the lanes are one vector.
+            Integers(unsafe { _mm256_loadu_si256(lanes.as_ptr().cast()) })
+        }
+
+        #[inline(always)]
+        fn fold_each<const N: usize>(self, sums: &[[f32; MAX_LANES]; N]) -> [f32; N] {
+            // SAFETY: the token proves the features.
+            unsafe { fold_each(sums) }
+        }
+
         #[inline(always)]
         fn run<R>(self, work: impl FnOnce() -> R) -> R {
             // SAFETY: the token proves the features.
@@ -53,6 +67,7 @@ macro_rules! common {
 impl Simd for Avx2 {
     const LANES: usize = 8;
     const TILE: (usize, usize) = (3, 2);
+    const PANEL_TILE: usize = 2;
     type Vector = __m256;
 
     common!();
@@ -67,18 +82,6 @@ impl Simd for Avx2 {
     fn fused(self, a: __m256, b: __m256, c: __m256) -> __m256 {
         // SAFETY: the token proves the features.
         unsafe { _mm256_fmadd_ps(a, b, c) }
-    }
-
-    #[inline(always)]
-    fn above(self, keys: &[i32; MAX_LANES], bar: i32) -> u16 {
-        // SAFETY: the token proves the features, and the keys are two vectors.
-        unsafe {
-            let (keys, bar) = (keys.as_ptr().cast::<__m256i>(), _mm256_set1_epi32(bar));
-            let low = _mm256_castsi256_ps(_mm256_cmpgt_epi32(_mm256_loadu_si256(keys), bar));
-            let high =
-                _mm256_castsi256_ps(_mm256_cmpgt_epi32(_mm256_loadu_si256(keys.add(1)), bar));
-            (_mm256_movemask_ps(low) | _mm256_movemask_ps(high) << 8) as u16
-        }
     }
 
     #[inline(always)]
@@ -119,6 +122,7 @@ impl Simd for Avx2 {
 impl Simd for Avx512 {
     const LANES: usize = 16;
     const TILE: (usize, usize) = (4, 4);
+    const PANEL_TILE: usize = 4;
     type Vector = __m512;
 
     common!();
@@ -133,14 +137,6 @@ impl Simd for Avx512 {
     fn fused(self, a: __m512, b: __m512, c: __m512) -> __m512 {
         // SAFETY: the token proves the features.
         unsafe { _mm512_fmadd_ps(a, b, c) }
-    }
-
-    #[inline(always)]
-    fn above(self, keys: &[i32; MAX_LANES], bar: i32) -> u16 {
-        // SAFETY: the token proves the features, and the keys are one vector.
-        unsafe {
-            _mm512_cmpgt_epi32_mask(_mm512_loadu_epi32(keys.as_ptr()), _mm512_set1_epi32(bar))
-        }
     }
 
     #[inline(always)]
@@ -172,5 +168,79 @@ impl Simd for Avx512 {
     #[inline(always)]
     unsafe fn stream_line(self, from: *const u8, to: *mut u8) {
         _mm512_stream_si512(to.cast(), _mm512_loadu_si512(from.cast()));
+    }
+}
+
+/// Each level adds the halves of two vectors' sums at once. Needs AVX2.
+#[inline(always)]
+unsafe fn fold_each<const N: usize>(sums: &[[f32; MAX_LANES]; N]) -> [f32; N] {
+    const { assert!(N <= 8) };
+    let mut eights = [_mm256_setzero_ps(); 8];
+    for (eight, sums) in eights.iter_mut().zip(sums) {
+        *eight = _mm256_add_ps(_mm256_loadu_ps(sums.as_ptr()), _mm256_loadu_ps(sums[8..].as_ptr()));
+    }
+    let mut fours = [_mm256_setzero_ps(); 4];
+    for (i, four) in fours.iter_mut().enumerate() {
+        let (a, b) = (eights[i], eights[i + 4]);
+        *four = _mm256_add_ps(_mm256_blend_ps::<0xf0>(a, b), _mm256_permute2f128_ps::<0x21>(a, b));
+    }
+    let mut twos = [_mm256_setzero_ps(); 2];
+    for (two, &[a, b]) in twos.iter_mut().zip(fours.as_chunks().0) {
+        *two = _mm256_add_ps(_mm256_shuffle_ps::<0x44>(a, b), _mm256_shuffle_ps::<0xee>(a, b));
+    }
+    let mut totals = [0.0; 8];
+    _mm256_storeu_ps(totals.as_mut_ptr(), _mm256_hadd_ps(twos[0], twos[1]));
+    std::array::from_fn(|i| totals[i])
+}
+
+/// Only a token makes one, so it proves AVX2 too.
+#[derive(Clone, Copy)]
+pub struct Integers(__m256i);
+
+macro_rules! lane_by_lane {
+    ($($method:ident = $intrinsic:ident),*) => {$(
+        #[inline(always)]
+        fn $method(self, other: Self) -> Self {
+            // SAFETY: `self` proves the feature.
+            Self(unsafe { $intrinsic(self.0, other.0) })
+        }
+    )*};
+}
+
+impl Keys for Integers {
+    lane_by_lane!(min = _mm256_min_epi32, max = _mm256_max_epi32, or = _mm256_or_si256);
+    lane_by_lane!(sub = _mm256_sub_epi32, above = _mm256_cmpgt_epi32);
+
+    #[inline(always)]
+    fn lanes(self) -> [i32; 8] {
+        // SAFETY: a vector is just its integers.
+        unsafe { std::mem::transmute(self.0) }
+    }
+
+    #[inline(always)]
+    fn signs(self) -> u8 {
+        // SAFETY: `self` proves the feature.
+        unsafe { _mm256_movemask_ps(_mm256_castsi256_ps(self.0)) as u8 }
+    }
+
+    #[inline(always)]
+    fn unzip(self, other: Self) -> [Self; 2] {
+        // SAFETY: `self` proves the feature.
+        unsafe {
+            let (a, b) = (_mm256_castsi256_ps(self.0), _mm256_castsi256_ps(other.0));
+            let (even, odd) = (_mm256_shuffle_ps::<0x88>(a, b), _mm256_shuffle_ps::<0xdd>(a, b));
+            [Self(_mm256_castps_si256(even)), Self(_mm256_castps_si256(odd))]
+        }
+    }
+
+    #[inline(always)]
+    fn halves(self, other: Self) -> [Self; 2] {
+        // SAFETY: `self` proves the feature.
+        unsafe {
+            [
+                Self(_mm256_permute2x128_si256::<0x20>(self.0, other.0)),
+                Self(_mm256_permute2x128_si256::<0x31>(self.0, other.0)),
+            ]
+        }
     }
 }
