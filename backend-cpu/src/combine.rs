@@ -20,6 +20,7 @@ pub unsafe fn tokens<S: Simd>(simd: S, call: &CombineCall, tokens: Range<usize>)
     let (slots, count, mut faults) =
         (assignments.ids.cols, assignments.ids.elements(), Faults::NONE);
     let term = |weight, rows: Matrix, row| Term { weight, row: rows.row(row), dtype: rows.dtype };
+    let streams = output.rows * output.row_bytes() > rows::STREAMING_BYTES;
     let mut terms = [Term::ABSENT; MAX_SLOTS + 1];
     // SAFETY: the caller's promise, and each row is checked.
     unsafe {
@@ -62,8 +63,15 @@ pub unsafe fn tokens<S: Simd>(simd: S, call: &CombineCall, tokens: Range<usize>)
                     call.shared_gate.map(|gate| rows::float(gate.address, gate.dtype, token));
                 list(term(gate.map_or(1.0, sigmoid), shared, token));
             }
-            rows::sum(simd, &terms[..listed], output.row(token), output.dtype, output.cols);
+            rows::sum(
+                simd,
+                &terms[..listed],
+                (output.row(token), output.dtype),
+                output.cols,
+                streams,
+            );
         }
+        simd.end_streaming();
         host::report(call.status, faults);
     }
 }

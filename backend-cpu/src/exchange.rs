@@ -45,10 +45,10 @@ impl<S: Simd> Mover for Vectors<S> {
             .iter_mut()
             .zip(rows)
             .for_each(|(term, &(weight, row))| *term = Term { weight, row, dtype });
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller's promise, and `share` ends the streaming.
         self.simd.run(
             #[inline(always)]
-            || unsafe { rows::sum(self.simd, terms, to, dtype, cols) },
+            || unsafe { rows::sum(self.simd, terms, (to, dtype), cols, self.streams) },
         );
     }
 }

@@ -15,6 +15,8 @@ mod route;
 mod rows;
 mod simd;
 mod sort;
+#[cfg(test)]
+mod tests;
 
 use moeity_core::host::HostRuntime;
 use moeity_core::limits::{MAX_SHARED_EXPERTS, MAX_TOP_K};

@@ -6,6 +6,8 @@
 //! overlap nothing. The callers are within [`Simd::run`].
 #![expect(unsafe_op_in_unsafe_fn, reason = "the module states the one contract")]
 
+use std::mem::MaybeUninit;
+
 use moeity_core::ops::Address;
 use moeity_core::{DType, bf16, f16};
 
@@ -132,26 +134,64 @@ impl Term {
     pub const ABSENT: Self = Self { weight: 0.0, row: Address(0), dtype: DType::F32 };
 }
 
-/// From +0, adds the terms in order by fused multiply-add, and rounds once.
+/// From +0, adds the terms in order by fused multiply-add, and rounds once. `streams` is as in
+/// [`copy`].
 #[inline(always)]
-pub unsafe fn sum<S: Simd>(simd: S, terms: &[Term], to: Address, dtype: DType, cols: usize) {
+pub unsafe fn sum<S: Simd>(
+    simd: S,
+    terms: &[Term],
+    (to, dtype): (Address, DType),
+    cols: usize,
+    streams: bool,
+) {
+    if dtype == DType::BF16 && terms.iter().all(|term| term.dtype == DType::BF16) {
+        sum_of::<S, true>(simd, terms, (to, DType::BF16), cols, streams);
+    } else {
+        sum_of::<S, false>(simd, terms, (to, dtype), cols, streams);
+    }
+}
+
+/// Where `ALL_BF16`, even and odd columns go to vectors of their own, which needs no shuffle.
+#[inline(always)]
+unsafe fn sum_of<S: Simd, const ALL_BF16: bool>(
+    simd: S,
+    terms: &[Term],
+    (to, dtype): (Address, DType),
+    cols: usize,
+    streams: bool,
+) {
     let step = UNROLL * S::LANES;
+    let streams = streams && (to.0 as usize | (step * dtype.size())).is_multiple_of(LINE);
     for col in (0..cols / step).map(|block| block * step) {
         let mut sums = [simd.splat(0.0); UNROLL];
         for term in terms {
-            let weight = simd.splat(term.weight);
+            let (weight, size) =
+                (simd.splat(term.weight), if ALL_BF16 { 2 } else { term.dtype.size() });
             // The hardware's prefetcher starts afresh on each page of each row.
-            let ahead = term.row.offset(col * term.dtype.size() + 16 * LINE);
+            let ahead = term.row.offset(col * size + 16 * LINE);
             for line in 0..(2 * step).div_ceil(LINE) {
                 simd.prefetch(ahead.offset(line * LINE).pointer());
             }
             for (i, sum) in sums.iter_mut().enumerate() {
-                *sum =
-                    simd.fused(weight, load(simd, term.row, term.dtype, col + i * S::LANES), *sum);
+                let values = match ALL_BF16 {
+                    true => simd.load_of_pairs(
+                        term.row.pointer::<u16>().add(col + i / 2 * 2 * S::LANES),
+                        i % 2 == 1,
+                    ),
+                    false => load(simd, term.row, term.dtype, col + i * S::LANES),
+                };
+                *sum = simd.fused(weight, values, *sum);
             }
         }
-        for (i, &sum) in sums.iter().enumerate() {
-            store(simd, to, dtype, col + i * S::LANES, sum);
+        let mut staged = MaybeUninit::<[f32; UNROLL * MAX_LANES]>::uninit();
+        let (staged, to) = (Address::of(staged.as_mut_ptr()), to.offset(col * dtype.size()));
+        if streams {
+            store_sums::<S, ALL_BF16>(simd, sums, staged, dtype);
+            for at in (0..step * dtype.size() / LINE).map(|line| line * LINE) {
+                simd.stream_line(staged.offset(at).pointer(), to.offset(at).pointer());
+            }
+        } else {
+            store_sums::<S, ALL_BF16>(simd, sums, to, dtype);
         }
     }
     for col in (cols - cols % step..cols).step_by(S::LANES) {
@@ -164,5 +204,22 @@ pub unsafe fn sum<S: Simd>(simd: S, terms: &[Term], to: Address, dtype: DType, c
             );
         }
         store_tail(simd, to, dtype, col, len, sum);
+    }
+}
+
+#[inline(always)]
+unsafe fn store_sums<S: Simd, const ALL_BF16: bool>(
+    simd: S,
+    sums: [S::Vector; UNROLL],
+    to: Address,
+    dtype: DType,
+) {
+    for i in (0..UNROLL).step_by(2) {
+        if ALL_BF16 {
+            simd.store_pairs(to.pointer::<u16>().add(i * S::LANES), [sums[i], sums[i + 1]]);
+        } else {
+            store(simd, to, dtype, i * S::LANES, sums[i]);
+            store(simd, to, dtype, (i + 1) * S::LANES, sums[i + 1]);
+        }
     }
 }

@@ -13,6 +13,7 @@ use std::fmt;
 pub use keys::Keys;
 use moeity_core::Backend;
 use moeity_core::math::fold;
+pub use portable::Scalar;
 
 use crate::Parts;
 
@@ -68,7 +69,7 @@ impl fmt::Display for InstructionSet {
 
 pub fn with_token(set: InstructionSet, parts: Parts) -> Option<Backend> {
     match set {
-        InstructionSet::Scalar => Some(parts.backend(portable::Scalar)),
+        InstructionSet::Scalar => Some(parts.backend(Scalar::<4>)),
         #[cfg(target_arch = "x86_64")]
         InstructionSet::Avx2 => Some(parts.backend(x86::Avx2::detect()?)),
         #[cfg(target_arch = "x86_64")]
@@ -84,6 +85,13 @@ pub fn with_token(set: InstructionSet, parts: Parts) -> Option<Backend> {
 #[inline(always)]
 pub fn one_at_a_time() {
     std::hint::black_box(());
+}
+
+/// The nearest bf16, in the upper half.
+#[inline(always)]
+fn to_bf16(value: f32) -> u32 {
+    let bits = value.to_bits();
+    if value.is_nan() { 0x7fc0_0000 } else { bits.wrapping_add(0x7fff + (bits >> 16 & 1)) }
 }
 
 /// Proof that the machine has an instruction set.
@@ -139,10 +147,24 @@ pub trait Simd: Copy + Send + Sync + 'static {
         unsafe {
             self.store_f32(values.as_mut_ptr(), x);
             for (lane, &value) in values[..Self::LANES].iter().enumerate() {
-                let bits = value.to_bits();
-                let rounded = bits.wrapping_add(0x7fff + (bits >> 16 & 1));
-                to.add(lane)
-                    .write((if value.is_nan() { 0x7fc0_0000 } else { rounded } >> 16) as u16);
+                to.add(lane).write((to_bf16(value) >> 16) as u16);
+            }
+        }
+    }
+
+    /// Undoes [`Self::load_of_pairs`], with rounding.
+    #[inline(always)]
+    unsafe fn store_pairs(self, to: *mut u16, pairs: [Self::Vector; 2]) {
+        let (mut first, mut second) = ([0.0; MAX_LANES], [0.0; MAX_LANES]);
+        // SAFETY: each array holds any vector, and the caller vouches for `to`.
+        unsafe {
+            self.store_f32(first.as_mut_ptr(), pairs[0]);
+            self.store_f32(second.as_mut_ptr(), pairs[1]);
+            for lane in 0..Self::LANES {
+                let (first, second) = (to_bf16(first[lane]), to_bf16(second[lane]));
+                let (low, high) =
+                    if cfg!(target_endian = "big") { (second, first) } else { (first, second) };
+                to.cast::<u32>().add(lane).write_unaligned(low >> 16 | high & !0xffff);
             }
         }
     }

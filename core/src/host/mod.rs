@@ -54,6 +54,22 @@ fn padded_layout(bytes: usize) -> Result<Layout> {
         .map_err(|_| Error::OutOfMemory { bytes })
 }
 
+/// Rows are scattered over a workspace, and with small pages each would miss the TLB.
+#[cfg(target_os = "linux")]
+fn prefer_huge_pages(start: *mut u8, bytes: usize) {
+    const HUGE_PAGE: usize = 2 << 20;
+    let skipped = start.addr().wrapping_neg() % HUGE_PAGE;
+    let (start, bytes) = (start.wrapping_add(skipped), bytes.saturating_sub(skipped));
+    if bytes >= HUGE_PAGE {
+        let advice = rustix::mm::Advice::LinuxHugepage;
+        // SAFETY: the pages are ours, and this advice changes no contents. A kernel may refuse it.
+        _ = unsafe { rustix::mm::madvise(start.cast(), bytes - bytes % HUGE_PAGE, advice) };
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+fn prefer_huge_pages(_: *mut u8, _: usize) {}
+
 fn no_graphs() -> Error {
     Error::invalid("stream", "is a CPU backend's, which runs each call at once and has no graphs")
 }
@@ -70,6 +86,7 @@ unsafe impl Runtime for HostRuntime {
         if start.is_null() {
             return Err(Error::OutOfMemory { bytes });
         }
+        prefer_huge_pages(start, bytes);
         // SAFETY: `start` is aligned for a pointer, so the gap holds one and is within the padding.
         unsafe {
             let aligned = start.add(ALIGNMENT - start.addr() % ALIGNMENT);

@@ -12,6 +12,8 @@ pub enum Values {
     Normal,
     /// Few distinct values, both zeros among them.
     Ties,
+    /// Values that differ only in their last bits, and a few that are clearly larger.
+    NearTies,
     /// Up to ±130, where scores saturate and exponentials become subnormal.
     Wide,
     /// Each row has its own magnitude, from subnormal to nearly overflowing.
@@ -48,8 +50,15 @@ pub fn normal(rng: &mut Rng) -> f32 {
 }
 
 impl Values {
-    pub const ALL: &[Self] =
-        &[Self::Normal, Self::Ties, Self::Wide, Self::Scaled, Self::Hostile, Self::Bits];
+    pub const ALL: &[Self] = &[
+        Self::Normal,
+        Self::Ties,
+        Self::NearTies,
+        Self::Wide,
+        Self::Scaled,
+        Self::Hostile,
+        Self::Bits,
+    ];
 
     pub fn tensor(self, rng: &mut Rng, shape: Shape) -> Tensor {
         if self == Self::Bits || !FLOATS.contains(&shape.0) {
@@ -59,14 +68,19 @@ impl Values {
         }
         let special = |rng: &mut Rng| SPECIAL[rng.usize(..SPECIAL.len())];
         let exponents = if shape.0 == DType::F16 { -24..15 } else { -145..127 };
-        let (mut magnitude, mut whole_row) = (1.0, None);
+        let (mut magnitude, mut whole_row, mut sign) = (1.0, None, 1.0);
         Tensor::from_floats(shape, |_, col| {
             if col == 0 {
                 magnitude = 2_f64.powi(rng.i32(exponents.clone())) as f32;
+                sign = -sign;
                 whole_row = (rng.u8(..8) == 0).then(|| special(rng));
             }
             match self {
                 Self::Ties => [-1.0, -0.0, 0.0, 0.0, 0.5, 2.0][rng.usize(..6)],
+                Self::NearTies if rng.u8(..64) == 0 => normal(rng).abs(),
+                Self::NearTies => {
+                    f32::from_bits(0.25_f32.to_bits() + rng.u32(..300)).copysign(sign)
+                }
                 Self::Wide => 260.0 * rng.f32() - 130.0,
                 Self::Scaled => magnitude * normal(rng),
                 Self::Hostile if rng.u8(..16) == 0 => special(rng),
