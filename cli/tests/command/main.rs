@@ -1,5 +1,6 @@
 //! The built binary, as a user runs it.
 
+mod compatibility;
 mod hub;
 mod load;
 mod mock_hub;
