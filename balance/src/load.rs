@@ -1,4 +1,5 @@
 use moeity_core::limits::{MAX_EXPERTS, MAX_LAYERS, MAX_SHARED_EXPERTS};
+use moeity_core::sizes::at_most;
 use moeity_core::{Error, Recording, Result};
 
 /// The rows that each expert of each layer got. Counts and their sums are exact up to 2⁵³.
@@ -11,14 +12,8 @@ pub struct Load {
 impl Load {
     /// Takes `values`, `[layers, experts]`, which are finite and not negative.
     pub fn new(layers: usize, experts: usize, values: Vec<f64>) -> Result<Self> {
-        for (what, value, limit) in [
-            ("the number of layers", layers, MAX_LAYERS),
-            ("the number of experts", experts, MAX_EXPERTS + MAX_SHARED_EXPERTS),
-        ] {
-            if value > limit {
-                return Err(Error::Limit { what, value, limit });
-            }
-        }
+        at_most("the number of layers", layers, MAX_LAYERS)?;
+        at_most("the number of experts", experts, MAX_EXPERTS + MAX_SHARED_EXPERTS)?;
         if values.is_empty() || values.len() != layers * experts {
             let shape = format!("{layers} layers of {experts} experts");
             return Err(Error::invalid("load", format!("has {} values for {shape}", values.len())));

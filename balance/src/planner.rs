@@ -1,4 +1,5 @@
 use moeity_core::limits::MAX_GROUPS;
+use moeity_core::sizes::at_most;
 use moeity_core::{Error, Placement, Result, Topology};
 
 use crate::search::{self, Layer, Row};
@@ -121,10 +122,8 @@ impl Planner {
         }
         if let Some(groups) = self.groups {
             let refuse = |why| Err(Error::invalid("groups", format!("are {groups}, which {why}")));
-            if groups > MAX_GROUPS {
-                let what = "the number of groups";
-                return Err(Error::Limit { what, value: groups, limit: MAX_GROUPS });
-            } else if !experts.is_multiple_of(groups) {
+            at_most("the number of groups", groups, MAX_GROUPS)?;
+            if !experts.is_multiple_of(groups) {
                 return refuse(format!("cannot share {experts} experts evenly"));
             } else if !groups.is_multiple_of(nodes) {
                 return refuse(format!("{nodes} nodes cannot share evenly"));

@@ -25,6 +25,7 @@ mod record;
 pub mod reference;
 mod replicas;
 mod router;
+pub mod sizes;
 mod spec;
 mod stage;
 mod status;

@@ -1,8 +1,8 @@
-//! The largest sizes that every backend takes. Anything larger is an [`Error::Limit`].
+//! The largest sizes that every backend takes. Anything larger is an [`Error::Limit`](crate::Error::Limit).
 //!
 //! A later release may raise them.
 
-use crate::{Error, Result};
+pub(crate) use crate::sizes::{at_most, expert_table, hidden_size, positive};
 
 /// Experts that a router chooses among, identity experts included.
 pub const MAX_EXPERTS: usize = 2048;
@@ -26,24 +26,3 @@ pub const MAX_EXPERT_SLOTS: usize = 4096;
 pub const MAX_LAYERS: usize = 1024;
 /// Passes in a recorder's ring.
 pub const MAX_RECORDED_PASSES: usize = 1 << 20;
-
-pub(crate) fn at_most(what: &'static str, value: usize, limit: usize) -> Result<()> {
-    if value > limit { Err(Error::Limit { what, value, limit }) } else { Ok(()) }
-}
-
-pub(crate) fn positive(argument: &'static str, value: usize) -> Result<()> {
-    if value == 0 { Err(Error::invalid(argument, "must be at least 1")) } else { Ok(()) }
-}
-
-pub(crate) fn hidden_size(hidden: usize) -> Result<()> {
-    positive("hidden size", hidden)?;
-    at_most("the hidden size", hidden, MAX_HIDDEN)
-}
-
-/// Checks the sizes of a table with a row for each layer and a column for each expert.
-pub(crate) fn expert_table(layers: usize, experts: usize) -> Result<()> {
-    positive("layers", layers)?;
-    positive("experts", experts)?;
-    at_most("the number of layers", layers, MAX_LAYERS)?;
-    at_most("the number of experts", experts, MAX_EXPERTS + MAX_SHARED_EXPERTS)
-}

@@ -45,8 +45,3 @@ pub use window::Window;
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }
-
-/// Fails if `value` is above `limit`.
-fn at_most(what: &'static str, value: usize, limit: usize) -> moeity_core::Result<()> {
-    if value > limit { Err(moeity_core::Error::Limit { what, value, limit }) } else { Ok(()) }
-}

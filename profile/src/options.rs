@@ -1,9 +1,10 @@
 //! A profiler's set-up.
 
 use moeity_core::limits::{MAX_HIDDEN, MAX_RANKS};
+use moeity_core::sizes::{at_most, positive};
 use moeity_core::{DType, Error, Result};
 
-use crate::{Capability, at_most};
+use crate::Capability;
 
 const MAX_SPANS: usize = 1 << 24;
 
@@ -84,10 +85,8 @@ impl Options {
         if self.rank >= self.ranks {
             let reason = format!("is {}, but there are {} ranks", self.rank, self.ranks);
             return Err(Error::invalid("rank", reason));
-        } else if self.capacity == 0 {
-            return Err(Error::invalid("capacity", "must be at least 1"));
         }
-        Ok(())
+        positive("capacity", self.capacity)
     }
 }
 

@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
 
 use moeity_core::limits::MAX_LAYERS;
+use moeity_core::sizes::at_most;
 use moeity_core::timeline::{Timeline, host_ticks};
 use moeity_core::{Error, PassKind, Result, Stream, View};
 
@@ -14,7 +15,7 @@ use crate::collector::Collector;
 use crate::control::Shared;
 use crate::payload::{Action, Label};
 use crate::tags::Tags;
-use crate::{Capability, Control, Options, Scope, Trace, Window, at_most, lock};
+use crate::{Capability, Control, Options, Scope, Trace, Window, lock};
 
 /// Records one stream's spans, in the steps that a [`Window`] chooses.
 ///

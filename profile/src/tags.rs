@@ -5,8 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use moeity_core::Result;
-
-use crate::at_most;
+use moeity_core::sizes::at_most;
 
 const MAX_TAGS: usize = 1024;
 const MAX_TAG_BYTES: usize = 255;

@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use moeity_core::sizes::at_most;
 use moeity_core::{
     Error, GatedMlp, Projection, Record, Replicas, Result, RouteInput, Shape, Shared, Status,
     Stream, View, ViewMut,
@@ -145,13 +146,8 @@ impl<'a, 'w> Forward<'a, 'w> {
     /// Returns the input's shape.
     pub(super) fn check(&self, (dtype, limit, hidden): Shape, logits: usize) -> Result<Shape> {
         let tokens = self.input.rows();
-        if tokens > limit {
-            return Err(Error::Limit {
-                what: "the number of tokens in a pass",
-                value: tokens,
-                limit,
-            });
-        } else if self.input.dtype() != dtype {
+        at_most("the number of tokens in a pass", tokens, limit)?;
+        if self.input.dtype() != dtype {
             return Err(Error::DType {
                 argument: "input",
                 found: self.input.dtype(),

@@ -1,6 +1,7 @@
 //! A pass on one device.
 
 use moeity_core::limits::MAX_HIDDEN;
+use moeity_core::sizes::at_most;
 use moeity_core::{
     Buffer, Combine, DType, Error, ExpertBatch, Experts, Layout, Moe, Permute, Result, RouteInput,
     RowIndex, Shape, Sort, Stream, ViewMut,
@@ -23,9 +24,8 @@ impl Local {
                 found: dtype,
                 expected: "f32 or f16 or bf16".into(),
             });
-        } else if hidden > MAX_HIDDEN {
-            return Err(Error::Limit { what: "the hidden size", value: hidden, limit: MAX_HIDDEN });
         }
+        at_most("the hidden size", hidden, MAX_HIDDEN)?;
         let bytes = Buffer::bytes_for(&shapes(moe, layout, largest)?);
         Ok(Self { layout, workspace: Buffer::new(stream, bytes)? })
     }

@@ -7,7 +7,8 @@ mod choice;
 mod random;
 mod start;
 
-use moeity_core::{Error, Result, Topology};
+use moeity_core::sizes::at_most;
+use moeity_core::{Result, Topology};
 
 use crate::Load;
 use crate::search::{
@@ -24,11 +25,7 @@ const POLISH_PAIRS: usize = 1 << 19;
 pub(crate) fn check_size(topology: Topology, load: &Load) -> Result<()> {
     let replicated = load.experts().min(topology.slots() - load.experts());
     let value = (topology.ranks().pow(2) * load.layers()).saturating_mul(replicated);
-    if value > MAX_DRAWS {
-        let what = "for SGLang's static choice, ranks² × layers × experts with replicas";
-        return Err(Error::Limit { what, value, limit: MAX_DRAWS });
-    }
-    Ok(())
+    at_most("for SGLang's static choice, ranks² × layers × experts with replicas", value, MAX_DRAWS)
 }
 
 pub(crate) fn imbalance(layers: &[Layer], rows: &[Row]) -> f64 {

@@ -2,6 +2,7 @@
 
 mod agreement;
 mod balance;
+mod outcome;
 mod rank;
 mod report;
 mod slots;
@@ -15,7 +16,8 @@ use moeity_formats::{OutputFile, Tensor};
 
 use self::agreement::Agreement;
 use self::balance::BalanceArgs;
-use self::rank::{Figures, Outcome, Schedule};
+use self::outcome::{Figures, Outcome};
+use self::rank::Schedule;
 use self::report::Report;
 use self::trace::TraceArgs;
 use self::workload::Workload;

@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::agreement::Agreement;
 use super::balance::{Rebalance, imbalance};
-use super::rank::Figures;
+use super::outcome::Figures;
 use super::stopwatch::STAGES;
 use super::workload::Workload;
 use crate::backend::Device;

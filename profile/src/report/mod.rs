@@ -14,6 +14,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use moeity_core::limits::MAX_RANKS;
+use moeity_core::sizes::at_most;
 use moeity_core::{Error, Recording};
 use serde::Serialize;
 
@@ -122,7 +123,7 @@ impl Analysis {
 
     /// Adds a rank's steps, which must be other steps than it has of that rank.
     pub fn add_trace(&mut self, trace: &Trace) -> moeity_core::Result<()> {
-        crate::at_most("the rank", trace.rank, MAX_RANKS - 1)?;
+        at_most("the rank", trace.rank, MAX_RANKS - 1)?;
         let found = vec![(Owner::Rank(trace.rank), intake::of_trace(trace))];
         self.add(found).map_err(|reason| Error::invalid("trace", reason))
     }
