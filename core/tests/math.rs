@@ -1,4 +1,4 @@
-//! The error bounds that `docs/routing.md` states, measured against f64.
+//! The error bounds that `docs/numerics.md` states, measured against f64.
 
 use moeity_core::math;
 
@@ -74,7 +74,7 @@ fn every_f32_is_within_the_bounds() {
 
 #[test]
 fn the_docs_state_these_bounds() {
-    let page = std::fs::read_to_string("../docs/routing.md").unwrap();
+    let page = std::fs::read_to_string("../docs/numerics.md").unwrap();
     for Claim { name, ulps, .. } in CLAIMS {
         let row = page.lines().find(|line| line.starts_with(&format!("| `{name}` |"))).unwrap();
         assert!(row.ends_with(&format!("| {ulps:.2} |")), "{row}");
