@@ -1,0 +1,1 @@
+"""moeity beside its peers and the limits of the machine."""
