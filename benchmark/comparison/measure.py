@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -28,10 +28,13 @@ class Contender(Protocol):
         """The bytes that it uses beside the model's weights, if that is known."""
 
 
+Variants = Mapping[str, Callable[[], Contender]]
+
+
 @dataclass
 class Entry:
     name: str
-    variants: dict[str, Callable[[], Contender]]
+    variants: Variants
     # Raises `Failure`. A limit that computes nothing has no check.
     check: Callable[[Outputs], None] | None
     # The passes of a sample. By default, as many as fill 30 ms.

@@ -1,4 +1,4 @@
-"""Dispatch and combine as Megatron-LM's all-to-all dispatcher does them, with every buffer reused."""
+"""Dispatch and combine as in Megatron-LM's all-to-all dispatcher, with every buffer reused."""
 
 import time
 

@@ -13,7 +13,7 @@ from .measure import CHECKED, Outputs
 from .settings import Failure, Settings
 
 
-def _describe(tensor: Tensor) -> dict[str, int | str]:
+def _describe(tensor: Tensor) -> dict[str, object]:
     if not tensor.is_contiguous() or not tensor.is_cpu:
         raise ValueError("a library takes contiguous tensors on the host")
     cols = tensor.shape[-1]

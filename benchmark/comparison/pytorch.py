@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -44,7 +45,7 @@ class OnCard:
         self.graphs: dict[int, tuple[torch.cuda.CUDAGraph, Outputs]] = {}
         # Compiling and tuning cannot be captured, and PyTorch wants them on a stream of their own.
         torch.cuda.synchronize()
-        with torch.cuda.stream(torch.cuda.Stream()):  # type: ignore[no-untyped-call]
+        with torch.cuda.stream(torch.cuda.Stream()):
             for _ in range(3):
                 self.call()
         torch.cuda.synchronize()
@@ -90,7 +91,7 @@ def beside_a_card(
         if is_compiled:
             # Every shape and form compiles one of a few functions again.
             torch._dynamo.config.recompile_limit = 64
-            tuning: dict[str, str | int | bool] = {"coordinate_descent_tuning": True}
+            tuning: dict[str, Any] = {"coordinate_descent_tuning": True}
             function = torch.compile(function, fullgraph=True, dynamic=False, options=tuning)
         placed = [argument.to(settings.torch_device) for argument in arguments]
         if settings.torch_device == "cpu":

@@ -79,7 +79,7 @@ def _row(settings: Settings, tokens: int) -> Result:
     entries += [data.ours(f"moeity, {form}, 4 rounds", form, 4) for form in targets]
     if "Megatron" in settings.peers:
         variants = {type_name(it): partial(InStep, partial(data.megatron, it)) for it in FLOATS}
-        entries.append(Entry("Megatron", {**variants}, data.check, data.passes))
+        entries.append(Entry("Megatron", variants, data.check, data.passes))
     result = measure(settings, f"dispatch and combine: {data.shape}", entries)
     for form, target in targets.items():
         result.ratio("Megatron", f"moeity, {form}", target)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .. import agreement
 from ..data import FLOATS, QWEN, TOP_K, Model, blank, normal, type_name
-from ..measure import CHECKED, Entry, Outputs, measure
+from ..measure import CHECKED, Entry, Outputs, Variants, measure
 from ..native import Native
 from ..pytorch import OnHost
 from ..results import Result, Target
@@ -123,7 +123,7 @@ def _pytorch(data: Data, tokens: int, dtype: torch.dtype, form: str) -> OnHost:
 
 
 def _has_onednn(dtype: torch.dtype) -> bool:
-    if not torch.backends.mkldnn.is_available():  # type: ignore[no-untyped-call]
+    if not torch.backends.mkldnn.is_available():
         return False
     short = {torch.bfloat16: "bf16", torch.float16: "fp16"}.get(dtype)
     return short is None or getattr(torch.ops.mkldnn, f"_is_mkldnn_{short}_supported")()
@@ -141,13 +141,13 @@ def _row(data: Data, tokens: int) -> Result:
     entries = [data.ours("moeity", tokens, passes)]
     if tokens <= 16:
         loops = {f"{n} streams": partial(Reading, data, tokens, n) for n in (1, 2, 4, 8)}
-        entries.append(Entry(READ, {**loops}, None, passes))
+        entries.append(Entry(READ, loops, None, passes))
     else:
         gate, gate_up, down = data.weights.values()
         count = tokens * (gate.numel() + TOP_K * (gate_up[0].numel() + down[0].numel()))
         peak = partial(Native, settings, "ours", work="fma", count=count)
         entries.append(Entry(FMA, {"float32": peak}, None, 1))
-    peers = {
+    peers: dict[str, Variants] = {
         "ggml": {type_name(t): partial(_library, data, tokens, "ggml", t) for t in FLOATS},
         "candle": {type_name(t): partial(_library, data, tokens, "candle", t) for t in FLOATS[::2]},
         "PyTorch": {
@@ -158,7 +158,7 @@ def _row(data: Data, tokens: int) -> Result:
         },
     }
     present = [peer for peer in peers if peer in settings.peers]
-    entries += [Entry(peer, {**peers[peer]}, entries[0].check, passes) for peer in present]
+    entries += [Entry(peer, peers[peer], entries[0].check, passes) for peer in present]
 
     result = measure(settings, f"layer: {tokens} x {data.shape}", entries)
     result.ratio(READ, "moeity", Target(0.85) if tokens == 1 else None, "share of read bandwidth")

@@ -129,7 +129,7 @@ def row(stage: str, settings: Settings) -> Result:
             for step in (32, 256)
         }
     if "PyTorch" in settings.peers:
-        entries.append(Entry("PyTorch", {**variants}, entries[0].check, 1))
+        entries.append(Entry("PyTorch", variants, entries[0].check, 1))
     result = measure(settings, f"{stage}: {data.shape}", entries)
     result.ratio("moeity", "memcpy", Target(at_most=0.95 if stage == "permute" else 0.75))
     result.ratio("PyTorch", "moeity")

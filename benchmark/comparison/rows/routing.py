@@ -108,7 +108,7 @@ class Data:
         self.logits = logits[: tokens * batches]
 
     def _groups(self, logits: Tensor) -> Tensor:
-        return (_cleaned(logits).sigmoid() + self.bias["bias"]).unflatten(-1, (GROUPS, -1))
+        return (_cleaned(logits).sigmoid() + self.bias["bias"]).view(len(logits), GROUPS, -1)
 
     def check(self, outputs: Outputs) -> None:
         """Ids are compared by their keys, since PyTorch breaks ties as it likes."""
@@ -164,7 +164,7 @@ class Data:
             for dtype in FLOATS
             for name, function in self.forms(can_wait=True).items()
         }
-        return [Entry("PyTorch", {**variants}, self.check)] if "PyTorch" in settings.peers else []
+        return [Entry("PyTorch", variants, self.check)] if "PyTorch" in settings.peers else []
 
 
 def many(model: Model, settings: Settings) -> Result:

@@ -20,7 +20,7 @@ struct Rank {
     /// Rows, ids and weights.
     tokens: [View<'static>; 3],
     /// What each local expert multiplies its rows by, when the output is to be checked.
-    factors: &'static [f32],
+    factors: Vec<f32>,
     output: ViewMut<'static>,
     shared_bytes: usize,
     device: Device,
@@ -49,7 +49,7 @@ pub fn open(mut device: Device, request: &Request) -> Result<Box<dyn Work>> {
     Ok(Box::new(Rank {
         exchange: endpoint.connect(&addresses)?,
         tokens: [input, ids?, weights?],
-        factors: &factors?.host_row(0)?[spec.experts_of(rank)],
+        factors: device.stream.read(factors?.slice_cols(spec.experts_of(rank))?)?,
         output: device.output(request, "output")?,
         shared_bytes: spec.size()?.peer_bytes,
         device,
@@ -76,10 +76,10 @@ impl Work for Rank {
     }
 
     fn publish(&mut self, _: usize) -> Result<()> {
-        let factors = self.factors;
+        let factors = self.factors.clone();
         self.step(|mut batch| {
             let offsets = batch.index().offsets.host_row::<i32>(0)?.to_vec();
-            for (run, factor) in offsets.windows(2).zip(factors) {
+            for (run, factor) in offsets.windows(2).zip(&factors) {
                 for row in run[0] as usize..run[1] as usize {
                     for value in batch.output().host_row_mut::<bf16>(row)? {
                         *value = bf16::from_f32(value.to_f32() * factor);
