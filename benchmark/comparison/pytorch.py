@@ -61,13 +61,13 @@ class OnCard:
 
     def time(self, first: int, passes: int) -> float:
         graph, _ = self.captured(passes)
-        start, end = (torch.Event("cuda", enable_timing=True) for _ in range(2))
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         graph.replay()
         start.record()
         graph.replay()
         end.record()
         end.synchronize()
-        return start.elapsed_time(end) / 1000 / passes
+        return float(start.elapsed_time(end)) / 1000 / passes
 
     def outputs(self) -> Outputs:
         graph, outputs = self.captured(1)
