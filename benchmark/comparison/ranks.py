@@ -46,7 +46,9 @@ def on_ranks(row: Callable[[Settings], list[Result]], settings: Settings) -> lis
     with tempfile.TemporaryDirectory(prefix="moeity-benchmark-") as folder:
         Path(folder, "row").write_bytes(pickle.dumps((row, replace(settings, threads=1))))
         command = [sys.executable, "-m", __name__, folder]
-        ranks = [subprocess.Popen([*command, str(rank)]) for rank in range(RANKS)]
+        # moeity asks for huge pages for its workspace, so PyTorch's buffers get them too.
+        environment = {"THP_MEM_ALLOC_ENABLE": "1", **os.environ}
+        ranks = [subprocess.Popen([*command, str(rank)], env=environment) for rank in range(RANKS)]
         try:
             # A rank would wait long for one that has failed.
             while None in (statuses := [rank.poll() for rank in ranks]) and not any(statuses):
