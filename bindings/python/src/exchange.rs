@@ -14,11 +14,15 @@ use crate::call::{Call, Object, With};
 use crate::device::Device;
 use crate::dlpack::dtype_named;
 use crate::error::{Result, invalid};
-use crate::record::{Record, Replicas};
+use crate::plan::Replicas;
+use crate::record::Record;
 use crate::spec::{Layout, Spec, layout_or_sorted, scale_layout};
 use crate::stages::{shared_rows, with_status};
 
 /// What all ranks of an exchange agree on.
+///
+/// Each rank sends up to `max_tokens` tokens of `hidden` values of `dtype` in a step. `capacity` is the
+/// most rows that it receives in a round, and `deadline` its longest wait in seconds.
 #[pyclass(frozen, module = "moeity")]
 pub struct ExchangeSpec(moeity::ExchangeSpec, Transport);
 
@@ -87,6 +91,7 @@ impl ExchangeSpec {
         Ok(pyo3::types::PyRange::new(py, run.start as isize, run.end as isize)?.into_any())
     }
 
+    /// The number of ranks.
     #[getter]
     fn ranks(&self) -> usize {
         self.0.ranks()
@@ -154,6 +159,7 @@ pub fn nccl_id(device: Object<'_>) -> Result<Vec<u8>> {
 pub struct Exchange {
     state: Mutex<State>,
     pub device: Device,
+    /// This rank.
     #[pyo3(get)]
     rank: usize,
 }

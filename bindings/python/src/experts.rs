@@ -9,6 +9,9 @@ use crate::dlpack::Array;
 use crate::error::{Result, invalid};
 
 /// Experts of the form down · (silu(gate · x) ∘ (up · x)), over weights that are not copied.
+///
+/// `gate`, `up` and `down` have a matrix for each expert: a sequence of them, or an array of three
+/// dimensions. A `sibling`, such as another layer's experts, shares its scratch with these.
 #[pyclass(module = "moeity")]
 pub struct GatedMlp {
     /// First, so that its work ends before the weights go.
@@ -19,7 +22,6 @@ pub struct GatedMlp {
 
 #[pymethods]
 impl GatedMlp {
-    /// Each argument has a matrix for each expert: a sequence of them, or an array of three dimensions.
     #[new]
     #[pyo3(signature = (gate, up, down, *, sibling = None))]
     fn new(

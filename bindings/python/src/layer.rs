@@ -8,12 +8,15 @@ use crate::call::{Call, Object, With};
 use crate::device::Device;
 use crate::error::{Result, invalid, wrong_type};
 use crate::exchange::{Exchange, State};
+use crate::plan::Replicas;
 use crate::profile::Profiler;
-use crate::record::{Record, Replicas};
+use crate::record::Record;
 use crate::spec::{Layout, Spec, layout_or_sorted};
 use crate::stages::with_status;
 
 /// The workspace of a model's MoE blocks, on one device or over an exchange. It holds no weights.
+///
+/// On one device, it starts at `max_tokens` and grows when a batch needs more.
 #[pyclass(module = "moeity")]
 pub struct Layer(Path);
 
@@ -87,7 +90,6 @@ impl Layer {
 
 #[pymethods]
 impl Layer {
-    /// On one device, the workspace starts at `max_tokens` and grows when a batch needs more.
     #[new]
     #[pyo3(signature = (spec, layout = None, *, max_tokens = 0))]
     fn new(spec: &Spec, layout: Option<&Layout>, max_tokens: usize) -> Self {

@@ -11,6 +11,7 @@ mod layer;
 mod plan;
 mod profile;
 mod record;
+mod recording;
 mod spec;
 mod stages;
 
@@ -23,9 +24,10 @@ mod _native {
         exchange::{Endpoint, Exchange, ExchangeSpec, nccl_id},
         experts::GatedMlp,
         layer::Layer,
-        plan::{Placement, Plan, Planner, copies},
+        plan::{Placement, Plan, Planner, Replicas, copies},
         profile::{Profiler, Trace},
-        record::{Record, Recorder, Recording, Replicas},
+        record::{Record, Recorder},
+        recording::Recording,
         spec::{Layout, Spec},
         stages::Moe,
     };

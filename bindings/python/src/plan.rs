@@ -1,4 +1,4 @@
-//! Placements, and the planner.
+//! Placements, their tables on a device, and the planner.
 
 use std::path::PathBuf;
 
@@ -7,9 +7,9 @@ use moeity::balance::{self, DispatchPolicy, Load, Location};
 use pyo3::prelude::*;
 
 use crate::call::{Object, With};
-use crate::device::arrays;
+use crate::device::{Device, arrays};
 use crate::error::{Result, invalid};
-use crate::record::table;
+use crate::recording::table;
 
 /// The rows, the columns and the values of any table of numbers.
 fn numbers(argument: &'static str, object: &Object<'_>) -> Result<(usize, usize, Vec<f64>)> {
@@ -24,13 +24,14 @@ fn load_of(object: &Object<'_>) -> Result<Load> {
 }
 
 /// Which expert each slot of each layer holds.
+///
+/// `table` is [layers, slots], and `ranks` ranks share the slots evenly.
 #[pyclass(frozen, eq, module = "moeity")]
 #[derive(PartialEq)]
 pub struct Placement(pub moeity::Placement);
 
 #[pymethods]
 impl Placement {
-    /// Takes `table`, [layers, slots], whose slots `ranks` ranks share evenly.
     #[new]
     #[pyo3(signature = (table, experts, ranks, nodes = 1))]
     fn new(table: Object<'_>, experts: usize, ranks: usize, nodes: usize) -> Result<Self> {
@@ -77,16 +78,56 @@ impl Placement {
     }
 }
 
+/// One rank's copy of a placement on its device, by which calls share an expert's rows among its slots.
+#[pyclass(module = "moeity")]
+pub struct Replicas(pub moeity::Replicas);
+
+#[pymethods]
+impl Replicas {
+    #[new]
+    #[pyo3(signature = (placement, rank, device = None))]
+    fn new(
+        py: Python<'_>,
+        placement: &Placement,
+        rank: usize,
+        device: Option<Object<'_>>,
+    ) -> Result<Self> {
+        Ok(Self(moeity::Replicas::new(
+            &Device::named(device.as_ref())?.stream(py)?,
+            &placement.0,
+            rank,
+        )?))
+    }
+
+    /// Changes the tables in place. Every rank does so between the same two steps.
+    fn update(&mut self, py: Python<'_>, placement: &Placement) -> Result<()> {
+        Ok(py.detach(|| self.0.update(&placement.0))?)
+    }
+
+    /// The placement in force.
+    #[getter]
+    fn placement(&self) -> Placement {
+        Placement(self.0.placement().clone())
+    }
+}
+
 /// A placement, and what it is worth.
 #[pyclass(frozen, get_all, module = "moeity")]
 pub struct Plan {
+    /// The expert in each slot.
     placement: Py<Placement>,
+    /// The busiest rank's load over the mean, averaged over the layers that have load.
     imbalance: f64,
+    /// No placement that keeps the planner's groups on nodes has a lower imbalance.
     lower_bound: f64,
+    /// Experts that a rank must fetch. A fresh plan counts them from `Placement.trivial`.
     moves: usize,
 }
 
 /// Places experts on ranks. The same input gives the same plan on every machine.
+///
+/// `groups` keeps each of that many runs of experts on one node. `dispatch` is how the engine chooses
+/// replicas: "even" or "sglang-static". `max_moves` is the budget of a plan from a `current` placement.
 #[pyclass(frozen, module = "moeity")]
 pub struct Planner(balance::Planner);
 
@@ -143,6 +184,8 @@ impl Planner {
 type Place = (usize, Option<usize>);
 
 /// The copies of weights that turn `old` into `new`, in order: layer, expert, from and to.
+///
+/// The last two are a rank and a slot, which is None for the rank's spare buffer.
 #[pyfunction]
 pub fn copies(old: &Placement, new: &Placement) -> Result<Vec<(usize, usize, Place, Place)>> {
     let place = |at: Location| {

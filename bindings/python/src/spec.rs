@@ -10,6 +10,8 @@ use crate::call::With;
 use crate::error::{Result, invalid};
 
 /// What a model fixes about its MoE layers.
+///
+/// `groups` is how many groups of experts there are, and how many of them stay eligible.
 #[pyclass(frozen, eq, module = "moeity")]
 #[derive(PartialEq)]
 pub struct Spec(pub moeity::Spec);
@@ -77,11 +79,13 @@ impl Spec {
         Ok(spec.validate().map(|()| Self(spec))?)
     }
 
+    /// Routed experts that have weights.
     #[getter]
     fn experts(&self) -> usize {
         self.0.experts
     }
 
+    /// Experts chosen for each token.
     #[getter]
     fn top_k(&self) -> usize {
         self.0.top_k

@@ -10,7 +10,8 @@ use crate::call::{Call, Object, With};
 use crate::device::{Device, lock};
 use crate::dlpack::dtype_named;
 use crate::error::{Result, invalid};
-use crate::record::{Record, Replicas};
+use crate::plan::Replicas;
+use crate::record::Record;
 use crate::spec::{Layout, Spec, layout_or_sorted, scale_layout};
 
 /// The stages of one model's MoE layers, on whichever device the arrays are.

@@ -16,7 +16,7 @@ Array: TypeAlias = Any
 _CPU, _CUDA, _ROCM = 1, 2, 10
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Batch:
     """The rows that a rank's experts get. The arrays are moeity's memory, reused by the next call.
 

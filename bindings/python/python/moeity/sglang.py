@@ -8,6 +8,8 @@ from typing import Any
 from ._arrays import Array
 from ._eplb import budget, is_whole, place
 
+__all__ = ["install", "register"]
+
 
 def register() -> None:
     """SGLang calls this in each of its processes, as a plugin. It does nothing unless asked."""

@@ -23,9 +23,10 @@ MODEL_TYPES = (
     "qwen2_moe",
     "qwen3_moe",
 )
+"""The models whose blocks can be swapped."""
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Swapped:
     """What a model's blocks share. The recorder is stopped until it is started."""
 
@@ -104,7 +105,7 @@ def _find_blocks(model: Any) -> list[tuple[int, nn.Module, str]]:
 
 
 def swap_moe_blocks(
-    model: nn.Module, group: ProcessGroup | None = None, max_tokens: int = 2048, **options: Any
+    model: nn.Module, group: ProcessGroup | None = None, *, max_tokens: int = 2048, **options: Any
 ) -> Swapped:
     """Makes every MoE block of a loaded model run on moeity, over the same weights.
 
@@ -125,14 +126,17 @@ def swap_moe_blocks(
         if options:
             raise TypeError(f"`{next(iter(options))}` needs a group")
         swapped = Swapped(
-            Layer(spec, max_tokens=max_tokens), Recorder(spec, layers, device=like.device)
+            layer=Layer(spec, max_tokens=max_tokens),
+            recorder=Recorder(spec, layers, device=like.device),
         )
     else:
         if group.size() > spec.experts:
             raise ValueError(f"`group` has {group.size()} ranks for {spec.experts} experts")
         sizes = ExchangeSpec(spec, group.size(), max_tokens, like.shape[1], like.dtype, **options)
         exchange, own = connect(sizes, group, like.device), sizes.experts_of(group.rank())
-        swapped = Swapped(Layer.parallel(exchange), Recorder.for_exchange(exchange, layers))
+        swapped = Swapped(
+            layer=Layer.parallel(exchange), recorder=Recorder.for_exchange(exchange, layers)
+        )
         for weights in (it for experts in all_experts for it in experts.parameters()):
             weights.data = weights.data[own.start : own.stop].clone()
 

@@ -8,6 +8,8 @@ from typing import Any
 from ._arrays import Array
 from ._eplb import budget, is_whole, place
 
+__all__ = ["MoeityEplbPolicy", "register"]
+
 
 class MoeityEplbPolicy:
     """Replans from the present map. MOEITY_MAX_MOVES bounds what one rebalance moves."""
@@ -15,6 +17,7 @@ class MoeityEplbPolicy:
     def rebalance_experts(
         self, stats: Any, old_global_expert_indices: Array | None = None
     ) -> Array:
+        """Returns each slot's expert, [layers, slots], for the load in vLLM's `stats`."""
         import torch
 
         load, old = stats.global_expert_load_window, old_global_expert_indices
