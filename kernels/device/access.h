@@ -15,6 +15,8 @@ MO_INLINE void store(u8* base, u64 index, T value) { reinterpret_cast<T*>(base)[
 
 MO_INLINE u8* row_at(const Rows& rows, u32 row) { return rows.address + row * rows.stride; }
 
+MO_INLINE u64 address_of(const u8* bytes) { return reinterpret_cast<u64>(bytes); }
+
 MO_INLINE void report(u32* status, u32 fault) {
     if (status) atomic_or_global(status, fault);
 }
@@ -160,24 +162,29 @@ MO_INLINE void store_eight(u8* row, u32 column, u32 columns, u32 type, const Eig
 
 // Bytes
 
-// A wave reads bytes `begin` to `end` of a row once, and writes them to each of `copies` rows that
-// `destination` gives. A null destination is skipped.
-template <class Unit, class Destination>
-MO_INLINE void spread_units(const u8* from, u32 begin, u32 end, u32 copies, Destination destination) {
-    const u32 last = end / u32(sizeof(Unit));
-    for (u32 unit = begin / u32(sizeof(Unit)) + wave_lane(); unit < last; unit += COPY_DEPTH * LANES) {
-        Unit held[COPY_DEPTH] = {};
-        MO_UNROLL for (u32 i = 0; i < COPY_DEPTH; ++i) {
-            if (unit + i * LANES < last) held[i] = load<Unit>(from, unit + i * LANES);
-        }
-        for (u32 copy = 0; copy < copies; ++copy) {
-            u8* to = destination(copy);
+// A lane's part of spread_units, from byte `at` on: COUNT units at a time, and the rest in halves of that.
+template <class Unit, u32 COUNT, class Destination>
+MO_INLINE void spread_runs(const u8* from, u32 at, u32 end, u32 copies, Destination destination) {
+    constexpr u32 STEP = LANES * sizeof(Unit);
+    MO_NO_UNROLL for (; at + (COUNT - 1) * STEP < end; at += COUNT * STEP) {
+        Unit held[COUNT];
+        MO_UNROLL for (u32 i = 0; i < COUNT; ++i) held[i] = load<Unit>(from + at, i * LANES);
+        MO_NO_UNROLL for (u32 copy = 0; copy < copies; ++copy) {
+            const u64 to = destination(copy);
             if (!to) continue;
-            MO_UNROLL for (u32 i = 0; i < COPY_DEPTH; ++i) {
-                if (unit + i * LANES < last) store(to, unit + i * LANES, held[i]);
-            }
+            MO_UNROLL for (u32 i = 0; i < COUNT; ++i) store(global_bytes(to) + at, i * LANES, held[i]);
         }
     }
+    if constexpr (COUNT > 1) {
+        if (at < end) spread_runs<Unit, COUNT / 2>(from, at, end, copies, destination);
+    }
+}
+
+// A wave reads bytes `begin` to `end` of a row once, and writes them to each of `copies` rows at the
+// addresses that `destination` gives. An address of 0 is skipped.
+template <class Unit, class Destination>
+MO_INLINE void spread_units(const u8* from, u32 begin, u32 end, u32 copies, Destination destination) {
+    spread_runs<Unit, COPY_DEPTH>(from, begin + wave_lane() * u32(sizeof(Unit)), end, copies, destination);
 }
 
 template <class Destination>

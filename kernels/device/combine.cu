@@ -22,17 +22,12 @@ MO_INLINE void combine(const CombineArgs& a) {
     const Share share = wave_share(a.tiling, a.columns);
     const bool is_poisoned = a.poison && *a.poison;
     const u32 most = a.assignments.slots + 1;
-    Term* terms = wave_terms(most);
+    Term* terms = wave_list<Term>(most);
     for (u32 token = share.first_row; token < a.output.count; token += share.step) {
         const u32 count =
-            list_terms(terms, is_poisoned ? 0 : most, [&](u32 slot) { return slot_term(a, token, slot); });
-        const float start = is_poisoned ? not_a_number() : 0.0f;
-        u8* output = row_at(a.output, token);
-        if (a.is_wide) {
-            add_terms<true>(terms, count, start, share, a.columns, output, a.output.dtype);
-        } else {
-            add_terms<false>(terms, count, start, share, a.columns, output, a.output.dtype);
-        }
+            fill_list(terms, is_poisoned ? 0 : most, [&](u32 slot) { return slot_term(a, token, slot); });
+        const Sum sum = {terms, count, a.term_type, is_poisoned ? not_a_number() : 0.0f};
+        add_terms(a.is_wide, sum, share, a.columns, row_at(a.output, token), a.output.dtype);
     }
 }
 

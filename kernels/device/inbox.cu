@@ -77,35 +77,30 @@ MO_INLINE void receive(const InboxArgs& a) {
     index_padding(a);
     for_each_record(a, [&](u32 record, const u32* header, const Share& share) {
         const auto row_at_slot = [&](u32 i) { return row_of(a, header, i); };
-        const auto weight_at_slot = [&](u32 i) { return as_f32(weight_of(w, header, i)); };
-        copy_to_rows(row_at(w.inbox, record), a.rows, share, a.columns, a.is_wide, rows_of_record(w), row_at_slot,
-                     a.weighs_rows, weight_at_slot);
+        const auto weight_at_slot = [&](u32 i) { return a.weighs_rows ? as_f32(weight_of(w, header, i)) : 1.0f; };
+        const Places places = list_places(a.rows, rows_of_record(w), row_at_slot, weight_at_slot);
+        copy_to_rows(row_at(w.inbox, record), places, a.rows.dtype, share, a.columns, a.is_wide, a.weighs_rows);
         if (share.begin != 0) return;
         index_record(afresh(a), header);
-        if (a.scales.columns) carry_scales(row_at(w.inbox_scales, record), a.scales, rows_of_record(w), row_at_slot);
+        if (a.scales.columns) carry_scales(row_at(w.inbox_scales, record), a.scales, places);
     });
 }
 
 MO_INLINE void send_back(const InboxArgs& a) {
     const Wiring& w = a.wiring;
-    Term* terms = wave_terms(w.slots);
+    Term* terms = wave_list<Term>(w.slots);
     for_each_record(a, [&](u32, const u32* header, const Share& share) {
-        const u32 count = list_terms(terms, rows_of_record(w), [&](u32 i) {
+        const u32 count = fill_list(terms, rows_of_record(w), [&](u32 i) {
             const u32 row = row_of(a, header, i);
             return row == NONE ? Term{} : term_of(a.rows, row, a.weighs_rows ? as_f32(weight_of(w, header, i)) : 1.0f);
         });
         const Peer& peer = w.peers[header[HEADER_SOURCE]];
         const u32 home = header[HEADER_HOME] - peer.first_return, returns = a.sums ? 1 : count;
         if (u64(home) + returns > peer.return_rows) return;
-        if (!a.sums) {
-            for (u32 i = 0; i < count; ++i) {
-                u8* to = peer_row(peer.returns, w.returns, home + i);
-                spread(a.is_wide, global_bytes(terms[i].row), share.begin, share.end, 1, [&](u32) { return to; });
-            }
-        } else if (a.is_wide) {
-            add_terms<true>(terms, count, 0.0f, share, a.columns, peer_row(peer.returns, w.returns, home), a.rows.dtype);
-        } else {
-            add_terms<false>(terms, count, 0.0f, share, a.columns, peer_row(peer.returns, w.returns, home), a.rows.dtype);
+        u8* to = peer_row(peer.returns, w.returns, home);
+        if (a.sums) return add_terms(a.is_wide, {terms, count, a.rows.dtype, 0.0f}, share, a.columns, to, a.rows.dtype);
+        MO_NO_UNROLL for (u32 i = 0; i < count; ++i, to += w.returns.stride) {
+            spread(a.is_wide, global_bytes(terms[i].address), share.begin, share.end, 1, [&](u32) { return address_of(to); });
         }
     });
     if (has_flags(w)) fence_system();

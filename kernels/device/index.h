@@ -4,7 +4,8 @@ namespace mo {
 
 // The rows that the layout sets aside for an expert that has `size`.
 MO_INLINE u32 room_for(const RowIndex& index, u32 size) {
-    return index.is_masked ? index.block : divide_up(size, index.block) * index.block;
+    if (index.is_masked) return index.block;
+    return index.block == 1 ? size : divide_up(size, index.block) * index.block;
 }
 
 MO_INLINE void write_row(const RowIndex& index, u32 row, u32 entry, u32 expert, u32 weight_bits) {
@@ -41,7 +42,8 @@ MO_INLINE void finish_index(const RowIndex& index, u32 buckets, const u32* sizes
     for (u32 row = total + thread_in_grid(); has_rows && row < rows; row += grid_threads()) {
         write_row(index, row, index.padding, NONE, 0);
     }
-    const u32 blocks = index.block_experts ? divide_up(rows, index.block) : 0;
+    if (!index.block_experts) return;
+    const u32 blocks = divide_up(rows, index.block);
     for (u32 block = total / index.block + thread_in_grid(); block < blocks; block += grid_threads()) {
         index.block_experts[block] = NONE;
     }

@@ -13,9 +13,9 @@ MO_INLINE float not_a_number() { return as_f32(0x7fc00000); }
 // An integer that orders as the float does, with -0 equal to +0. No float but NaN maps to 0.
 MO_INLINE u32 to_key(float x) {
     const u32 bits = as_u32(x + 0.0f);
-    return bits >> 31 ? ~bits : bits | 0x80000000;
+    return bits ^ (u32(i32(bits) >> 31) | ~MAGNITUDE_BITS);
 }
-MO_INLINE float from_key(u32 key) { return as_f32(key >> 31 ? key & MAGNITUDE_BITS : ~key); }
+MO_INLINE float from_key(u32 key) { return as_f32(key ^ (~u32(i32(key) >> 31) | ~MAGNITUDE_BITS)); }
 
 MO_INLINE float clean(float x) { return x > LARGEST ? LARGEST : x >= -LARGEST ? x : -LARGEST; }
 
@@ -43,10 +43,10 @@ MO_INLINE float log_one_plus(float y) {
     return fused(float(k), LN2_HIGH, f + tail);
 }
 
-MO_INLINE float sigmoid(float x) {
-    const float e = exponential(-magnitude(x));
-    return (x >= 0.0f ? 1.0f : e) / (1.0f + e);
-}
+// The sigmoid in two steps, for a caller that overlaps several.
+MO_INLINE float sigmoid_power(float x) { return exponential(-magnitude(x)); }
+MO_INLINE float sigmoid_from(float x, float power) { return (x >= 0.0f ? 1.0f : power) / (1.0f + power); }
+MO_INLINE float sigmoid(float x) { return sigmoid_from(x, sigmoid_power(x)); }
 
 MO_INLINE float sqrt_softplus(float x) {
     return square_root(x > SOFTPLUS_LINEAR ? x : log_one_plus(exponential(x)));

@@ -49,11 +49,12 @@ MO_INLINE Quantized quantize(const PermuteArgs& a, const Eight (&x)[2], float we
 }
 
 template <bool WIDE>
-MO_INLINE void quantize_row(const PermuteArgs& a, const Share& share, u32 token, const u8* from) {
-    const u32 scale_span = a.scales_are_exponents ? 4 * FP8_GROUP : FP8_GROUP;
+MO_INLINE void quantize_row(const PermuteArgs& a, const Share& share, const u8* from, const Places& places) {
     for (u32 base = share.begin; base < share.end; base += LANES * 16) {
         const u32 column = base + wave_lane() * 16;
         const bool exists = column < a.columns;
+        const u32 scale = a.scales_are_exponents ? column / (4 * FP8_GROUP) : column / FP8_GROUP;
+        const bool has_scale = column == scale * (a.scales_are_exponents ? 4 * FP8_GROUP : FP8_GROUP);
         Packed packed[2] = {};
         MO_UNROLL for (u32 half = 0; half < 2; ++half) {
             if (exists) packed[half] = load_eight<WIDE>(from, column + 8 * half, a.columns, a.input.dtype);
@@ -61,13 +62,11 @@ MO_INLINE void quantize_row(const PermuteArgs& a, const Share& share, u32 token,
         const Eight x[2] = {unpack(packed[0], a.input.dtype), unpack(packed[1], a.input.dtype)};
 
         Quantized result = {};
-        for (u32 slot = 0; slot < a.slots; ++slot) {
-            if (a.weights || slot == 0) {
-                result = quantize(a, x, a.weights ? a.weights[token * a.slots + slot] : 1.0f, exists);
-            }
-            const u32 row = position_of(a, token, slot);
-            if (row == NONE || !exists) continue;
-            u8* to = row_at(a.output, row) + column;
+        MO_NO_UNROLL for (u32 copy = 0; copy < places.count; ++copy) {
+            const Place place = places.list[copy];
+            if (a.weights || copy == 0) result = quantize(a, x, place.weight, exists);
+            if (!exists) continue;
+            u8* to = global_bytes(place.address + column);
             if (WIDE) {
                 store(to, 0, result.codes);
             } else {
@@ -75,7 +74,7 @@ MO_INLINE void quantize_row(const PermuteArgs& a, const Share& share, u32 token,
                     if (column + i < a.columns) to[i] = u8(result.codes.words[i / 4] >> i % 4 * 8);
                 }
             }
-            if (column % scale_span == 0) store(scale_at(a.scales, row, column / scale_span), 0, result.scale_word);
+            if (has_scale) store(scale_at(a.scales, place.row, scale), 0, result.scale_word);
         }
     }
 }
@@ -83,10 +82,12 @@ MO_INLINE void quantize_row(const PermuteArgs& a, const Share& share, u32 token,
 MO_INLINE void permute_to_fp8(const PermuteArgs& a) {
     const Share share = wave_share(a.tiling, a.columns);
     for (u32 token = share.first_row; token < a.input.count; token += share.step) {
+        const Places places = places_of(afresh(a), token);
+        if (places.count == 0) continue;
         if (a.is_wide) {
-            quantize_row<true>(afresh(a), share, token, row_at(a.input, token));
+            quantize_row<true>(afresh(a), share, row_at(a.input, token), places);
         } else {
-            quantize_row<false>(afresh(a), share, token, row_at(a.input, token));
+            quantize_row<false>(afresh(a), share, row_at(a.input, token), places);
         }
     }
 }

@@ -12,7 +12,7 @@ struct Slots {
 
 MO_INLINE void set_slot(Slots& slots, u32 slot, u32 expert, float weight) {
     MO_UNROLL for (u32 j = 0; j < SLOTS_IN_LANE; ++j) {
-        if (slot == j * TEAM + team_lane()) {
+        if (slot == j * TEAM + own_lane()) {
             slots.experts[j] = expert;
             slots.weights[j] = weight;
         }
@@ -31,20 +31,25 @@ MO_INLINE Softmax softmax_over(u32 (&keys)[N]) {
     float partial = 0.0f;
     in_batches(keys, [&](u32 (&batch)[BATCH<N>], u32) {
         MO_UNROLL for (u32 j = 0; j < BATCH<N>; ++j) {
-            partial += batch[j] ? exponential(from_key(batch[j]) - largest) : 0.0f;
+            // That power is 0, and a branch around it would keep the others from overlapping.
+            partial += exponential(batch[j] ? from_key(batch[j]) - largest : EXP_MIN);
         }
     });
     return {largest, team_sum(partial)};
 }
 
+// An exact division has a branch, so all powers come first and overlap.
 template <u32 N>
 MO_INLINE void logits_to_scores(u32 score, const Softmax& softmax, float (&x)[N]) {
     if (score == SIGMOID) {
-        MO_UNROLL for (u32 j = 0; j < N; ++j) x[j] = sigmoid(x[j]);
+        float powers[N];
+        MO_UNROLL for (u32 j = 0; j < N; ++j) powers[j] = sigmoid_power(x[j]);
+        MO_UNROLL for (u32 j = 0; j < N; ++j) x[j] = sigmoid_from(x[j], powers[j]);
     } else if (score == SQRT_SOFTPLUS) {
         MO_UNROLL for (u32 j = 0; j < N; ++j) x[j] = sqrt_softplus(x[j]);
     } else {
-        MO_UNROLL for (u32 j = 0; j < N; ++j) x[j] = exponential(x[j] - softmax.largest) / softmax.total;
+        MO_UNROLL for (u32 j = 0; j < N; ++j) x[j] = exponential(x[j] - softmax.largest);
+        MO_UNROLL for (u32 j = 0; j < N; ++j) x[j] /= softmax.total;
     }
 }
 
@@ -82,7 +87,7 @@ MO_INLINE void take_given_ids(const RouteArgs& a, u32 token, Slots& slots) {
     const i64 wanted = a.given_rows.address ? load_integer(a.given_rows, token) : i64(token);
     const u32 row = in_range(wanted, a.given_table_rows, a.status, BAD_ID);
     MO_UNROLL for (u32 j = 0; j < SLOTS_IN_LANE; ++j) {
-        const u32 slot = j * TEAM + team_lane();
+        const u32 slot = j * TEAM + own_lane();
         if (row == NONE || slot >= a.top_k) continue;
         const i64 id = load_integer(a.given_table, u64(row) * a.top_k + slot);
         slots.experts[j] = in_range(id, a.experts, a.status, BAD_ID);
@@ -116,6 +121,21 @@ MO_INLINE void weigh(const RouteArgs& a, const u8* logits, Softmax softmax, Slot
 }
 
 template <u32 N>
+MO_INLINE void take_top(const RouteArgs& a, u32 (&keys)[N], Slots& slots) {
+    const bool mixes = a.score == SPARSE_MIXER;
+    if constexpr (N <= FEW_KEYS) {
+        if (u32 expert; !mixes && a.top_k < TEAM && rank_by_tags(keys, a.top_k, expert)) {
+            slots.experts[0] = own_lane() < a.top_k ? expert : NONE;
+            return;
+        }
+    }
+    MO_NO_UNROLL for (u32 slot = 0; slot < a.top_k; ++slot) {
+        const Best best = take_best(keys);
+        set_slot(slots, slot, best.index, mixes ? sparse_mixer_weight(a.jitter, best, keys) : 0.0f);
+    }
+}
+
+template <u32 N>
 MO_INLINE void choose(const RouteArgs& a, u32 token, Slots& slots) {
     const u8* logits = row_at(a.logits, token);
     u32 keys[N] = {};
@@ -133,11 +153,7 @@ MO_INLINE void choose(const RouteArgs& a, u32 token, Slots& slots) {
         take_given_ids(a, token, slots);
     } else {
         if (!a.ranks_by_logit) rank_by_score(afresh(a), softmax, keys);
-        MO_NO_UNROLL for (u32 slot = 0; slot < a.top_k; ++slot) {
-            const Best best = take_best(keys);
-            const bool mixes = a.score == SPARSE_MIXER;
-            set_slot(slots, slot, best.index, mixes ? sparse_mixer_weight(a.jitter, best, keys) : 0.0f);
-        }
+        take_top(a, keys, slots);
     }
     if (a.score != SPARSE_MIXER) weigh(afresh(a), logits, softmax, slots);
 }
@@ -151,7 +167,7 @@ MO_INLINE void route_token(const RouteArgs& a, u32 token) {
 
     const u32 first = token * a.slots;
     MO_UNROLL for (u32 j = 0; j < SLOTS_IN_LANE; ++j) {
-        const u32 slot = j * TEAM + team_lane(), expert = slots.experts[j];
+        const u32 slot = j * TEAM + own_lane(), expert = slots.experts[j];
         if (slot >= a.top_k) continue;
         float weight = slots.weights[j] * a.scale;
         if (a.expert_scales.address && expert != NONE) {
@@ -160,9 +176,9 @@ MO_INLINE void route_token(const RouteArgs& a, u32 token) {
         store_integer(a.ids, first + slot, i32(expert));
         a.weights[first + slot] = expert == NONE ? 0.0f : weight;
     }
-    const u32 shared_slot = a.top_k + team_lane();
+    const u32 shared_slot = a.top_k + own_lane();
     if (shared_slot < a.slots) {
-        store_integer(a.ids, first + shared_slot, is_real ? i32(a.experts + team_lane()) : -1);
+        store_integer(a.ids, first + shared_slot, is_real ? i32(a.experts + own_lane()) : -1);
         a.weights[first + shared_slot] = is_real ? a.shared_weight : 0.0f;
     }
 }
@@ -196,11 +212,9 @@ MO_INLINE void route(const RouteArgs& a) {
         for (u32 first = begin; wave_in_block() == 0 && first < end; first += a.sequence_length) {
             enforce_capacity(a, first, lesser(first + a.sequence_length, end));
         }
+        if (a.sorts) sync_block();  // the sort takes over the shared memory
     }
-    if (a.sorts) {
-        sync_block();
-        sort(afresh(a.sort));
-    }
+    if (a.sorts) sort(afresh(a.sort));
 }
 
 }  // namespace mo

@@ -163,13 +163,20 @@ MO_INLINE void send_scales(const SendArgs& a, u32 token, const Trip* trips) {
     const Wiring& w = a.wiring;
     const auto to = [&](u32 slot) {
         const Trip& trip = trips[slot];
-        return trip.row_to ? peer_row(w.peers[trip.rank].scales, w.inbox_scales, trip.record) : nullptr;
+        return trip.row_to ? address_of(peer_row(w.peers[trip.rank].scales, w.inbox_scales, trip.record)) : 0;
     };
     if (a.scales_are_words) {
         spread_units<u32>(row_at(a.scales, token), 0, a.scale_bytes, w.slots, to);
     } else {
         spread_units<u8>(row_at(a.scales, token), 0, a.scale_bytes, w.slots, to);
     }
+}
+
+// Whether the token has a slot in this round. If not, it need not even be read.
+MO_INLINE bool travels_in(u32 round, const Wiring& w, const Trip* trips) {
+    bool travels = false;
+    MO_NO_UNROLL for (u32 slot = wave_lane(); slot < w.slots; slot += LANES) travels |= trips[slot].round == round;
+    return wave_ballot(travels) != 0;
 }
 
 MO_INLINE void send(const SendArgs& a) {
@@ -179,9 +186,9 @@ MO_INLINE void send(const SendArgs& a) {
     Trip* trips = reinterpret_cast<Trip*>(shared_memory()) + wave_in_block() * w.slots;
     for (u32 token = share.first_row; token < a.rows.count; token += share.step) {
         list_trips(afresh(a), token, trips, share.begin == 0);
-        spread(a.is_wide, row_at(a.rows, token), share.begin, share.end, w.slots, [&](u32 slot) {
-            return trips[slot].row_to ? global_bytes(reinterpret_cast<u64>(trips[slot].row_to)) : nullptr;
-        });
+        if (!travels_in(a.round, w, trips)) continue;
+        spread(a.is_wide, row_at(a.rows, token), share.begin, share.end, w.slots,
+               [&](u32 slot) { return address_of(trips[slot].row_to); });
         if (share.begin != 0) continue;
         write_headers(afresh(a), token, trips);
         if (a.scale_bytes) send_scales(afresh(a), token, trips);

@@ -137,6 +137,7 @@ MO_INLINE void place_run(const SortArgs& args, u32 begin, u32 end, u32* cursors,
     }
 }
 
+// It reads no id or weight before its first barrier, so the block may just have written them.
 MO_INLINE void sort(const SortArgs& a) {
     u32* spare = shared_memory();
     u32* starts = spare + SCAN_SPARE;

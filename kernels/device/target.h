@@ -26,6 +26,7 @@ using i64 = long long;
 // The simulator has defined the other names before this file.
 namespace mo {
 MO_INLINE u8* global_bytes(u64 address) { return reinterpret_cast<u8*>(address); }
+MO_INLINE u32 opaque(u32 x) { return x; }
 }  // namespace mo
 
 #elif defined(__CUDA_ARCH__)
@@ -54,6 +55,11 @@ MO_INLINE u8* global_bytes(u64 address) {
     u8* bytes = reinterpret_cast<u8*>(address);
     __builtin_assume(__isGlobal(bytes));
     return bytes;
+}
+
+MO_INLINE u32 opaque(u32 x) {
+    asm volatile("" : "+r"(x));
+    return x;
 }
 
 MO_INLINE void sync_block() { __syncthreads(); }
@@ -159,6 +165,11 @@ MO_INLINE const T& afresh(const T& part_of_argument) {
     return *(const T*)at;
 }
 
+MO_INLINE u32 opaque(u32 x) {
+    asm volatile("" : "+v"(x));
+    return x;
+}
+
 MO_INLINE void sync_block() {
     __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
     __builtin_amdgcn_s_barrier();
@@ -175,9 +186,18 @@ MO_INLINE u32 team_ballot(bool vote) { return u32(wave_ballot(vote) >> first_lan
 MO_INLINE u32 team_shuffle(u32 x, u32 lane) {
     return __builtin_amdgcn_ds_bpermute((first_lane_of_team() + lane) * 4, x);
 }
-// The swizzle's bit mode works within 32 lanes: and-mask in bits 0 to 4, xor-mask in 10 to 14.
+template <u32 CONTROL>
+MO_INLINE u32 within_row(u32 x) { return __builtin_amdgcn_update_dpp(0u, x, CONTROL, 0xf, 0xf, true); }
+// Within a row of 16 lanes an operand can be another lane's. Beyond it a swizzle takes the way of
+// shared memory; its bit mode has an and-mask in bits 0 to 4, and an xor-mask in 10 to 14.
 template <u32 MASK>
-MO_INLINE u32 team_swap(u32 x) { return __builtin_amdgcn_ds_swizzle(x, MASK << 10 | 0x1f); }
+MO_INLINE u32 team_swap(u32 x) {
+    constexpr u32 QUAD = 0xe4, EACH_OF_QUAD = 0x55, ROTATE_8 = 0x128, MIRROR_8 = 0x141;
+    if constexpr (MASK < 4) return within_row<QUAD ^ MASK * EACH_OF_QUAD>(x);
+    else if constexpr (MASK < 8) return team_swap<MASK ^ 7>(within_row<MIRROR_8>(x));
+    else if constexpr (MASK == 8) return within_row<ROTATE_8>(x);
+    else return __builtin_amdgcn_ds_swizzle(x, MASK << 10 | 0x1f);
+}
 
 MO_INLINE void atomic_add_shared(u32* at, u32 x) {
     __hip_atomic_fetch_add(at, x, __ATOMIC_RELAXED, /* workgroup */ 3);

@@ -1,64 +1,72 @@
-// Weighted sums of rows. A wave first lists a token's terms in shared memory, its lanes looking the
-// slots up side by side; then the sum has no dependent load and no hole.
+// Weighted sums of rows, which a wave has listed.
 
 namespace mo {
 
+// The 16-byte loads that a lane has in flight.
+constexpr u32 SUM_DEPTH = 8;
+
 struct alignas(16) Term {
-    u64 row;
+    u64 address;
     float weight;
     u32 dtype;
 };
-static_assert(sizeof(Term) == TERM_BYTES, "the launch plans size shared memory by this");
 
 MO_INLINE Term term_of(const Rows& rows, u32 row, float weight) {
-    return {reinterpret_cast<u64>(row_at(rows, row)), weight, rows.dtype};
+    return {address_of(row_at(rows, row)), weight, rows.dtype};
 }
 
-// This wave's list, of at most `most` terms.
-MO_INLINE Term* wave_terms(u32 most) {
-    return reinterpret_cast<Term*>(shared_memory()) + wave_in_block() * most;
-}
+struct Sum {
+    const Term* terms;
+    u32 count;
+    // The type of all terms, or NONE if they may differ.
+    u32 dtype;
+    float start;
+};
 
-// Lists `term_at(i)` for i below `count`, without those whose row is 0, and returns how many stay.
-template <class TermAt>
-MO_INLINE u32 list_terms(Term* terms, u32 count, TermAt term_at) {
-    sync_wave();  // the last list may still be in use
-    u32 listed = 0;
-    for (u32 base = 0; base < count; base += LANES) {
-        Term term = {};
-        if (base + wave_lane() < count) term = term_at(base + wave_lane());
-        const u64 present = wave_ballot(term.row != 0);
-        if (term.row) terms[listed + popcount(present & earlier_lanes())] = term;
-        listed += popcount(present);
-    }
-    sync_wave();
-    return listed;
-}
-
-// Adds the terms to `start` in order, by fused multiply-add, and rounds once.
-template <bool WIDE>
-MO_INLINE void add_terms(const Term* terms, u32 count, float start, const Share& share, u32 columns,
-                         u8* output, u32 output_type) {
-    constexpr u32 DEPTH = WIDE ? 4 : 1;
-    for (u32 column = share.begin + wave_lane() * 8; column < share.end; column += LANES * 8) {
-        Eight sum = {{start, start, start, start, start, start, start, start}};
-        MO_NO_UNROLL for (u32 first = 0; first < count; first += DEPTH) {
-            Packed packed[DEPTH] = {};
-            MO_UNROLL for (u32 j = 0; j < DEPTH; ++j) {
-                if (first + j >= count) continue;
-                const Term term = terms[first + j];
-                packed[j] = load_eight<WIDE>(global_bytes(term.row), column, columns, term.dtype);
-            }
-            MO_UNROLL for (u32 j = 0; j < DEPTH; ++j) {
-                if (first + j >= count) continue;
-                const Term term = terms[first + j];
-                const Eight x = unpack(packed[j], term.dtype);
-                MO_UNROLL for (u32 i = 0; i < 8; ++i) {
-                    sum.values[i] = fused(term.weight, x.values[i], sum.values[i]);
-                }
-            }
+// Adds terms COUNT at a time, and what is left in halves of that. A condition on each load instead
+// would have AMD's compiler wait for one before it starts the next. TYPE is NONE to ask each term.
+template <bool WIDE, u32 TYPE, u32 COUNT>
+MO_INLINE void add_runs(const Term* terms, u32 left, u32 column, u32 columns, Eight& total) {
+    const auto type_of = [](const Term& term) { return TYPE == NONE ? term.dtype : TYPE; };
+    MO_NO_UNROLL for (; left >= COUNT; left -= COUNT, terms += COUNT) {
+        Packed packed[COUNT];
+        MO_UNROLL for (u32 j = 0; j < COUNT; ++j) {
+            packed[j] = load_eight<WIDE>(global_bytes(terms[j].address), column, columns, type_of(terms[j]));
         }
-        store_eight<WIDE>(output, column, columns, output_type, sum);
+        MO_UNROLL for (u32 j = 0; j < COUNT; ++j) {
+            const Eight x = unpack(packed[j], type_of(terms[j]));
+            MO_UNROLL for (u32 i = 0; i < 8; ++i) total.values[i] = fused(terms[j].weight, x.values[i], total.values[i]);
+        }
+    }
+    if constexpr (COUNT > 1) {
+        if (left) add_runs<WIDE, TYPE, COUNT / 2>(terms, left, column, columns, total);
+    }
+}
+
+template <bool WIDE>
+MO_INLINE void add_terms_as(const Sum& sum, const Share& share, u32 columns, u8* output, u32 output_type) {
+    MO_NO_UNROLL for (u32 column = share.begin + wave_lane() * 8; column < share.end; column += LANES * 8) {
+        Eight total;
+        MO_UNROLL for (u32 i = 0; i < 8; ++i) total.values[i] = sum.start;
+        if (WIDE && sum.dtype == BF16) {
+            add_runs<WIDE, BF16, SUM_DEPTH>(sum.terms, sum.count, column, columns, total);
+        } else if (WIDE && sum.dtype == F16) {
+            add_runs<WIDE, F16, SUM_DEPTH>(sum.terms, sum.count, column, columns, total);
+        } else if (WIDE && sum.dtype == F32) {
+            add_runs<WIDE, F32, SUM_DEPTH / 2>(sum.terms, sum.count, column, columns, total);
+        } else {
+            add_runs<WIDE, NONE, WIDE ? 2 : 1>(sum.terms, sum.count, column, columns, total);
+        }
+        store_eight<WIDE>(output, column, columns, output_type, total);
+    }
+}
+
+// Adds the terms to the start in order, by fused multiply-add, and rounds once.
+MO_INLINE void add_terms(bool wide, const Sum& sum, const Share& share, u32 columns, u8* output, u32 output_type) {
+    if (wide) {
+        add_terms_as<true>(sum, share, columns, output, output_type);
+    } else {
+        add_terms_as<false>(sum, share, columns, output, output_type);
     }
 }
 

@@ -116,9 +116,9 @@ kernels! {
     /// Places assignments in a layout.
     Sort = "sort": "sort"(SortArgs) in SORT, Sorting, 512 threads, SHARED_LIMIT;
     /// Copies tokens to their rows.
-    Permute = "permute": "permute"(PermuteArgs) in PERMUTE, MovingRows, 256 threads, 0;
+    Permute = "permute": "permute"(PermuteArgs) in PERMUTE, MovingRows, 256 threads, 12 << 10;
     /// Copies tokens to their rows as FP8.
-    Quantize = "quantize": "permute_to_fp8"(PermuteArgs) in QUANTIZE, MovingRows, 256 threads, 0;
+    Quantize = "quantize": "permute_to_fp8"(PermuteArgs) in QUANTIZE, MovingRows, 256 threads, 12 << 10;
     /// Sums each token's rows.
     Combine = "combine": "combine"(CombineArgs) in COMBINE, MovingRows, 256 threads, 12 << 10;
     /// The gate's linear layer.
@@ -134,7 +134,7 @@ kernels! {
     /// Writes tokens to their ranks.
     Send = "send": "send"(SendArgs) in SEND, MovingToPeers, 256 threads, 25 << 10;
     /// Copies the inbox into the layout.
-    Receive = "receive": "receive"(InboxArgs) in INBOX, MovingRows, 256 threads, 0;
+    Receive = "receive": "receive"(InboxArgs) in INBOX, MovingRows, 256 threads, 12 << 10;
     /// Writes the experts' outputs to their tokens' ranks.
     SendBack = "send_back": "send_back"(InboxArgs) in INBOX, MovingToPeers, 256 threads, 12 << 10;
     /// Writes the clock into the profiler's ring.

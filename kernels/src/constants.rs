@@ -12,9 +12,9 @@ pub(crate) const NONE: u32 = u32::MAX;
 /// Words that `block_scan` needs: one for each team of the largest block.
 pub(crate) const SCAN_SPARE: usize = 32;
 /// Loads that a lane has in flight while it copies a row.
-pub(crate) const COPY_DEPTH: usize = 2;
-/// The size of one term of a weighted sum in shared memory.
-pub(crate) const TERM_BYTES: usize = 16;
+pub(crate) const COPY_DEPTH: usize = 4;
+/// The size of an item in a wave's list of rows, in shared memory.
+pub(crate) const ITEM_BYTES: usize = 16;
 /// The size of one slot's way to its expert in shared memory.
 pub(crate) const TRIP_BYTES: usize = 40;
 /// Input rows that share one pass over the weights.
@@ -39,7 +39,7 @@ pub(crate) fn declarations() -> String {
         ("NONE", NONE),
         ("SCAN_SPARE", SCAN_SPARE as u32),
         ("COPY_DEPTH", COPY_DEPTH as u32),
-        ("TERM_BYTES", TERM_BYTES as u32),
+        ("ITEM_BYTES", ITEM_BYTES as u32),
         ("TRIP_BYTES", TRIP_BYTES as u32),
         ("TILE_ROWS", TILE_ROWS as u32),
         ("MAX_TOP_K", limits::MAX_TOP_K as u32),

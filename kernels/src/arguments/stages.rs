@@ -188,6 +188,8 @@ twins! {
         status: Pointer<u32>,
         tiling: Tiling,
         columns: u32,
+        /// The type of all rows that are added, or `NONE` if they differ.
+        term_type: u32,
         weights_applied: bool,
         is_wide: bool,
     }

@@ -10,8 +10,12 @@ use crate::arguments::{HandshakeArgs, InboxArgs, RanksArgs, RowIndex, ScaleRows,
 use crate::constants::{NONE, SCAN_SPARE, TRIP_BYTES};
 use crate::twin::Pointer;
 
-/// About what is resident. The device shares the records out, since only it knows their number.
-const BLOCKS_PER_PROCESSOR: usize = 4;
+/// No more than are resident: the device shares the records out evenly, since only it knows their
+/// number, so a block that had to wait would double the time.
+const BLOCKS_PER_PROCESSOR: usize = 3;
+
+/// Each piece of a row looks its record up again, which must stay small beside the piece.
+const FEWEST_PASSES: usize = 2;
 
 fn row_index(wiring: &Wiring) -> RowIndex {
     let (received, rows) = (&wiring.received, wiring.received.input.rows);
@@ -38,6 +42,7 @@ impl Gpu {
         as_floats: bool,
     ) -> (InboxArgs, Grid) {
         let (received, (columns, pass, whole)) = (&wiring.received, columns_of(&rows, as_floats));
+        let pass = if as_floats { FEWEST_PASSES * pass } else { pass };
         let by_token = |address| Pointer::to(wiring.by_token.then_some(address), rows.rows);
         let argument = InboxArgs {
             wiring: wiring.into(),
@@ -55,7 +60,10 @@ impl Gpu {
         let waves = records.unwrap_or(wiring.headers.rows) * columns.div_ceil(pass * self.lanes);
         let blocks = (waves * self.lanes).div_ceil(THREADS);
         let blocks = blocks.clamp(1, self.processors * BLOCKS_PER_PROCESSOR);
-        (argument, Grid { blocks, threads: THREADS, shared_bytes: 0 })
+        (
+            argument,
+            self.with_lists(Grid { blocks, threads: THREADS, shared_bytes: 0 }, wiring.slots),
+        )
     }
 }
 
@@ -116,7 +124,7 @@ impl AllToAll for Gpu {
         let (row_bytes, pass, whole) = columns_of(&call.rows, false);
         // A record takes its place from a cursor once, so one wave moves all of its row.
         let pass = if wiring.delivery == Delivery::Direct {
-            pass
+            FEWEST_PASSES * pass
         } else {
             row_bytes.next_multiple_of(pass)
         };
@@ -168,8 +176,6 @@ impl AllToAll for Gpu {
         let (mut argument, grid) = self.plan_inbox(wiring, records, wiring.received.output, sums);
         (argument.sums, argument.weighs_rows) = (sums, sums && !wiring.weights_applied);
         // SAFETY: the kernel stays within the wiring, for which the caller vouches.
-        unsafe {
-            self.launch(stream, Kernel::SendBack, self.with_terms(grid, wiring.slots), &argument)
-        }
+        unsafe { self.launch(stream, Kernel::SendBack, grid, &argument) }
     }
 }

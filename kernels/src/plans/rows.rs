@@ -5,11 +5,11 @@ use moeity_core::ops::{CombineCall, Matrix, PermuteCall, Permuting, RawStream, S
 use super::{Gpu, Grid};
 use crate::Kernel;
 use crate::arguments::{CombineArgs, Fp8, PermuteArgs, ScaleRows, Tiling};
-use crate::constants::{COPY_DEPTH, TERM_BYTES};
+use crate::constants::{COPY_DEPTH, ITEM_BYTES, NONE, type_code};
 
 pub(super) const THREADS: usize = 256;
-/// Twice what can be resident, so that a late block costs little.
-const BLOCKS_PER_PROCESSOR: usize = 16;
+/// Several times what can be resident, so that the last blocks leave little of the device idle.
+const BLOCKS_PER_PROCESSOR: usize = 32;
 /// Bytes that a lane copies in one pass.
 const COPY_PASS: usize = 16 * COPY_DEPTH;
 
@@ -31,7 +31,7 @@ impl Gpu {
         let block_waves = THREADS / self.lanes;
         let waves = self.processors * BLOCKS_PER_PROCESSOR * block_waves;
         let passes = columns.div_ceil(pass * self.lanes);
-        let span = (rows * passes / (4 * waves)).clamp(1, passes) * pass * self.lanes;
+        let span = passes.div_ceil((waves / rows).clamp(1, passes)) * pass * self.lanes;
         let pieces = columns.div_ceil(span);
         let rows = rows.div_ceil(rows.div_ceil((waves / pieces).max(1)));
         let tiling = Tiling { rows: rows as u32, pieces: pieces as u32, span: span as u32 };
@@ -39,9 +39,9 @@ impl Gpu {
         (tiling, Grid { blocks, threads: THREADS, shared_bytes: 0 })
     }
 
-    /// Adds room for each wave's list of `terms` terms.
-    pub(super) fn with_terms(&self, grid: Grid, terms: usize) -> Grid {
-        Grid { shared_bytes: grid.threads / self.lanes * terms * TERM_BYTES, ..grid }
+    /// Adds room for each wave's list of `rows` rows.
+    pub(super) fn with_lists(&self, grid: Grid, rows: usize) -> Grid {
+        Grid { shared_bytes: grid.threads / self.lanes * rows * ITEM_BYTES, ..grid }
     }
 }
 
@@ -83,13 +83,15 @@ impl Permuting for Gpu {
             }
         }
         // SAFETY: the kernel stays within the call's matrices, for which the caller vouches.
-        unsafe { self.launch(stream, kernel, grid, &argument) }
+        unsafe { self.launch(stream, kernel, self.with_lists(grid, positions.cols), &argument) }
     }
 
     unsafe fn combine(&self, stream: RawStream, call: &CombineCall) -> Result<()> {
         let output = call.output;
         let (tiling, grid) = self.tile(output.rows, output.cols, 8);
         let matrices = [Some(call.rows), call.identity, call.shared, Some(output)];
+        let is_alike =
+            [call.identity, call.shared].iter().flatten().all(|it| it.dtype == call.rows.dtype);
         let argument = CombineArgs {
             assignments: call.assignments.into(),
             rows: call.rows.into(),
@@ -103,10 +105,11 @@ impl Permuting for Gpu {
             status: call.status.into(),
             tiling,
             columns: output.cols as u32,
+            term_type: if is_alike { type_code(call.rows.dtype) } else { NONE },
             weights_applied: call.weights_applied,
             is_wide: matrices.iter().flatten().all(is_aligned) && output.cols.is_multiple_of(8),
         };
-        let grid = self.with_terms(grid, call.assignments.ids.cols + 1);
+        let grid = self.with_lists(grid, call.assignments.ids.cols + 1);
         // SAFETY: the kernel stays within the call's matrices, for which the caller vouches.
         unsafe { self.launch(stream, Kernel::Combine, grid, &argument) }
     }
