@@ -13,6 +13,7 @@ mod record;
 mod replicas;
 mod route;
 mod sort;
+mod timeline;
 
 use crate::Case;
 
@@ -26,7 +27,7 @@ macro_rules! with_cases {
             [
                 route {
                     random with_sort published_models expert_counts limits saturation
-                    expert_capacity many_tokens
+                    expert_capacity many_tokens last_bits groups_of_32
                 }
                 sort {
                     random boundaries many_ids each_output_alone launches linear_scratch row_limit
@@ -47,6 +48,7 @@ macro_rules! with_cases {
                 }
                 record { random limits under_a_graph no_extra_launch past_four_billion }
                 replicas { one_token_a_rank most_slots counted_once stale_placement no_extra_launch }
+                timeline { random replayed_steps }
                 failure {
                     too_many_rounds batch_above_the_limit silent_rank abandoned_step mismatch
                     wrong_addresses failed_capture

@@ -226,6 +226,46 @@ pub fn saturation(context: &Context) -> Checked {
     each(routings, |routing| context.agree(&routing.job()).map(drop))
 }
 
+/// A few logits that differ in one low bit or not at all, on both sides of the last that is chosen.
+pub fn last_bits(context: &Context) -> Checked {
+    let shapes = [(40, 1), (128, 8), (256, 31), (512, 10), (896, 3)];
+    each(shapes, |&(experts, top_k)| {
+        let (spec, rng) = (Spec::new(experts, top_k).router(Router::sigmoid()), &mut context.rng());
+        let rows = Vec::from_iter((0..48).map(|token| {
+            let first = if token % 2 == 0 { 100.0 } else { -100.0 };
+            let mut row = Vec::from_iter((0..experts).map(|place| first - place as f32));
+            let place = if token % 4 < 2 { top_k - 1 } else { rng.usize(..top_k) };
+            row[place + 1] = f32::from_bits(row[place].to_bits() ^ (1 << (token / 4) >> 1));
+            rng.shuffle(&mut row);
+            row
+        }));
+        let logits = Tensor::from_floats((DType::F32, 48, experts), |row, col| rows[row][col]);
+        let job = Routing::new(spec, 48, context.seed).job().input_rows("logits", logits);
+        context.agree(&job).map(drop)
+    })
+}
+
+/// Groups as wide as a team of lanes, which may tie, and may not fill its registers.
+pub fn groups_of_32(context: &Context) -> Checked {
+    let routings =
+        [(2, 1), (3, 2), (8, 4), (11, 3), (16, 15)].into_iter().flat_map(|(groups, keep)| {
+            let routers = [
+                Router::sigmoid().groups(groups, keep),
+                Router::softmax().groups_by_best(groups, keep),
+            ];
+            routers.into_iter().flat_map(move |router| {
+                let routing =
+                    Routing::new(Spec::new(32 * groups, 8).router(router), 6, context.seed);
+                let bias = Some((DType::F32, Values::Hostile));
+                [
+                    Routing { logits: (DType::BF16, Values::Ties), ..routing.clone() },
+                    Routing { bias, ..routing },
+                ]
+            })
+        });
+    each(routings, |routing| context.agree(&routing.job()).map(drop))
+}
+
 /// Sequences that are shorter and longer than a block of threads, the last one cut short.
 pub fn expert_capacity(context: &Context) -> Checked {
     let shapes = [(1, 0, 7), (1, 3, 33), (2, 40, 300), (1, 100, 1100), (3, usize::MAX, usize::MAX)];
