@@ -6,6 +6,7 @@ use std::{env, fs};
 use moeity_kernels::Kernel;
 
 const PRELUDE: &str = include_str!("device/prelude.h");
+const TRAFFIC: &str = concat!("#line 1 \"traffic.h\"\n", include_str!("device/traffic.h"));
 const PROBES: &str = concat!("#line 1 \"probes.h\"\n", include_str!("src/tests/probes.h"));
 
 #[derive(Clone, Copy, Debug)]
@@ -13,27 +14,35 @@ enum Sanitizer {
     /// With UndefinedBehaviorSanitizer, whose runtime it includes.
     Address,
     Thread,
+    /// Reports each access to the tests, which count them.
+    Traffic,
 }
 
 fn main() {
     println!("cargo::rerun-if-env-changed=MOEITY_SANITIZER");
-    println!("cargo::rustc-check-cfg=cfg(sanitizer, values(\"address\", \"thread\"))");
+    println!("cargo::rustc-check-cfg=cfg(sanitizer, values(\"address\", \"thread\", \"traffic\"))");
     let name = env::var("MOEITY_SANITIZER").unwrap_or_default();
     let sanitizer = match name.as_str() {
         "" => None,
         "address" => Some(Sanitizer::Address),
         "thread" => Some(Sanitizer::Thread),
-        _ => return println!("cargo::error=MOEITY_SANITIZER is `{name}`, not address or thread"),
+        "traffic" => Some(Sanitizer::Traffic),
+        _ => {
+            return println!(
+                "cargo::error=MOEITY_SANITIZER is `{name}`, not address, thread or traffic"
+            );
+        }
     };
     let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR")).join(&name);
     fs::create_dir_all(&out).expect("OUT_DIR is writable");
     let build = compiler(sanitizer, &out);
 
-    compile(&build, &out, "moeity_sim_kernels", &kernels());
+    let hooks = if matches!(sanitizer, Some(Sanitizer::Traffic)) { TRAFFIC } else { "" };
+    compile(&build, &out, "moeity_sim_kernels", &(kernels() + hooks));
     println!("cargo::rustc-link-search=native={}", out.display());
     println!("cargo::rustc-link-lib=static=moeity_sim_kernels");
     // Only the unit tests link this one.
-    compile(&build, &out, "moeity_sim_probes", PROBES);
+    compile(&build, &out, "moeity_sim_probes", &format!("{PROBES}{hooks}"));
 
     if let Some(sanitizer) = sanitizer {
         println!("cargo::rustc-cfg=sanitizer=\"{name}\"");
@@ -82,6 +91,11 @@ fn compiler(sanitizer: Option<Sanitizer>, out: &Path) -> cc::Build {
             // Fibers may share an identity, and their call stacks would mix.
             "-fno-sanitize-thread-func-entry-exit",
         ],
+        // Unoptimised, the accesses are those of the source, whatever the host's compiler.
+        Some(Sanitizer::Traffic) => {
+            build.opt_level(0);
+            &["-fsanitize=thread", "-fno-sanitize-thread-func-entry-exit"]
+        }
     };
     build.flags(flags).flag("-gline-tables-only");
     build
@@ -112,6 +126,7 @@ fn link_runtime(build: &cc::Build, sanitizer: Sanitizer) {
     let runtime = match sanitizer {
         Sanitizer::Address => "asan",
         Sanitizer::Thread => "tsan",
+        Sanitizer::Traffic => return,
     };
     let arch = env::var("CARGO_CFG_TARGET_ARCH").expect("cargo sets the target");
     let found = [format!("clang_rt.{runtime}"), format!("clang_rt.{runtime}-{arch}")]

@@ -130,9 +130,11 @@ impl<'a> Scheduler<'a> {
             let lane = usize::from(lane ^ twist) % TEAM;
             if runnable >> lane & 1 != 0 {
                 self.races.enter(team * TEAM + lane);
+                counter!(resuming(team * TEAM + lane));
                 // SAFETY: the promise of `run`, which returns only once no thread is inside the
                 // kernel, or with a fault.
                 unsafe { fibers[lane].resume() };
+                counter!(stopped(threads[lane].site.get().stop));
                 paused |= u32::from(threads[lane].site.get().stop == Stop::Pause) << lane;
             }
         }

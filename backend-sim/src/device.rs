@@ -151,10 +151,13 @@ unsafe impl Runtime for SimulatedDevice {
 
     fn allocate(&self, bytes: usize, _: MemoryKind) -> Result<Address> {
         let _working = self.peers.launch();
-        memory::allocate(bytes)
+        let address = memory::allocate(bytes)?;
+        counter!(allocated(address, bytes));
+        Ok(address)
     }
 
     unsafe fn free(&self, address: Address, bytes: usize, _: MemoryKind) -> Result<()> {
+        counter!(freed(address));
         // SAFETY: the caller's promise.
         unsafe { memory::free(address, bytes) };
         Ok(())

@@ -106,6 +106,7 @@ impl Worker {
         own.grow(threads)?;
         let mut rng = Rng::with_seed(seed);
 
+        counter!(begin_launch(grid));
         own.races.begin_launch(grid.blocks, threads);
         let outcome = block_order(&mut rng, grid.blocks).try_for_each(|index| {
             let block = Block {
@@ -130,6 +131,7 @@ impl Worker {
             // SAFETY: the caller vouches for the kernel. A fiber that a fault leaves inside one is
             // dropped below.
             let mut outcome = unsafe { scheduler.run(&block, &launched) };
+            counter!(end_block());
             own.clock = block.clock.get();
             if outcome.is_ok() && own.shared.is_overrun(shared_bytes) {
                 outcome = Err(Fault::shared_overrun(shared_bytes));

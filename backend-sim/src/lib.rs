@@ -12,6 +12,14 @@
 //! assert_eq!(backend.info().backend, "sim64");
 //! ```
 
+/// Tells the tests' counter what happens.
+macro_rules! counter {
+    ($event:ident($($argument:expr),*)) => {
+        #[cfg(test)]
+        crate::tests::counter::$event($($argument),*);
+    };
+}
+
 mod block;
 mod clock;
 mod device;

@@ -1,10 +1,12 @@
 //! Tests of the simulator itself, on the kernels of probes.h. Only they link those kernels.
 
+pub mod counter;
 mod device;
 mod execution;
 mod faults;
 #[cfg(any(sanitizer = "address", sanitizer = "thread"))]
 mod sanitizers;
+mod traffic;
 mod waiting;
 
 use std::ffi::{CString, c_char};
