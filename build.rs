@@ -15,7 +15,7 @@ mod aot {
     use std::path::{Path, PathBuf};
     use std::{env, fs};
 
-    use moeity_compile::{Offline, Output, Target, Vendor, in_parallel};
+    use moeity_compile::{Offline, Target, Vendor, in_parallel};
     use moeity_kernels::Kernel;
 
     type Result<T> = std::result::Result<T, Box<dyn Error>>;
@@ -75,8 +75,7 @@ mod aot {
     /// Writes one target's images, and returns the `Embedded` that includes them.
     fn compile(target: Target, compiler: &Offline, directory: &Path) -> Result<String> {
         let jobs = env::var("NUM_JOBS").ok().and_then(|jobs| jobs.parse().ok()).unwrap_or(1);
-        let built =
-            in_parallel(Kernel::ALL, jobs, |&kernel| compiler.compile(&[kernel], Output::Image));
+        let built = in_parallel(Kernel::ALL, jobs, |&kernel| compiler.compile(&[kernel]));
         let mut images = String::new();
         for (kernel, image) in Kernel::ALL.iter().zip(built) {
             let name = format!("{}.{target}", kernel.name());

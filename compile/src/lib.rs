@@ -19,7 +19,7 @@ mod target;
 
 pub use gpu::{Direction, Driver, Gpu, IpcHandle, text_of};
 pub use images::{Embedded, Images};
-pub use offline::{Offline, Output};
+pub use offline::Offline;
 pub use parallel::in_parallel;
 pub use search::{SharedLibrary, Wanted};
 pub use target::{Target, Vendor};

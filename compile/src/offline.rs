@@ -6,19 +6,14 @@ use std::process::{Command, Stdio};
 
 use moeity_core::{Error, Result};
 use moeity_kernels::Kernel;
+use tempfile::TempDir;
 
 use crate::flags::{deny_warnings, flags};
 use crate::search::{Places, expand, name_of, numbers, toolkit_variables};
 use crate::{Target, Vendor};
 
-/// What a compiler is to write.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Output {
-    /// A cubin or a code object, which a driver loads.
-    Image,
-    /// The text of PTX or of LLVM IR.
-    Intermediate,
-}
+const SOURCE: &str = "kernel.cu";
+const AMD_IMAGE: &[&str] = &["--no-gpu-bundle-output", "-c"];
 
 /// A compiler program that knows one target.
 #[derive(Clone, Debug)]
@@ -74,26 +69,39 @@ impl Offline {
     }
 
     /// Compiles `kernels` as one translation unit.
-    pub fn compile(&self, kernels: &[Kernel], output: Output) -> Result<Vec<u8>> {
+    pub fn compile(&self, kernels: &[Kernel]) -> Result<Vec<u8>> {
         let name = if let [kernel] = kernels { kernel.name() } else { "source" };
-        self.compile_source(name, &moeity_kernels::source(kernels), output)
+        self.image(&moeity_kernels::source(kernels)).map_err(|reason| self.failure(name, reason))
     }
 
-    /// Compiles any source with the kernels' flags. `name` is for errors.
-    pub fn compile_source(
+    /// Compiles any source with the kernels' flags, to an image and to the text of its PTX or LLVM
+    /// IR. `name` is for errors.
+    pub fn compile_with_intermediate(
         &self,
         name: &'static str,
         source: &str,
-        output: Output,
-    ) -> Result<Vec<u8>> {
-        let target = self.target.to_string();
-        self.run(source, output).map_err(|reason| Error::Compile { kernel: name, target, reason })
+    ) -> Result<(Vec<u8>, String)> {
+        let both = || {
+            let directory = directory_with(source)?;
+            let directory = directory.path();
+            if self.target.vendor() == Vendor::Nvidia {
+                let image = self.run(directory, &["--cubin", "--keep"])?;
+                return Ok((image, read(&directory.join("kernel.ptx"))?));
+            }
+            Ok((self.run(directory, AMD_IMAGE)?, self.run(directory, &["-S", "-emit-llvm"])?))
+        };
+        let (image, text) = both().map_err(|reason| self.failure(name, reason))?;
+        Ok((image, String::from_utf8_lossy(&text).into_owned()))
+    }
+
+    fn failure(&self, kernel: &'static str, reason: String) -> Error {
+        Error::Compile { kernel, target: self.target.to_string(), reason }
     }
 
     fn probe(program: &Path, target: Target) -> Result<Self, String> {
         let mut compiler =
             Self { program: program.into(), target, deny_warnings: false, driver_major: 0 };
-        compiler.run("", Output::Image)?;
+        compiler.image("")?;
         if target.vendor() == Vendor::Nvidia {
             let banner = execute(Command::new(program).arg("--version"))?;
             let release = banner.split_once("release ").map(|(_, rest)| numbers(rest));
@@ -103,12 +111,14 @@ impl Offline {
         Ok(compiler)
     }
 
-    fn run(&self, source: &str, output: Output) -> Result<Vec<u8>, String> {
-        let scratch = |error| format!("cannot use a temporary directory: {error}");
-        let directory = tempfile::tempdir().map_err(scratch)?;
-        let (input, result) = (directory.path().join("kernel.cu"), directory.path().join("out"));
-        fs::write(&input, source).map_err(scratch)?;
+    fn image(&self, source: &str) -> Result<Vec<u8>, String> {
+        let output = if self.target.vendor() == Vendor::Nvidia { &["--cubin"] } else { AMD_IMAGE };
+        self.run(directory_with(source)?.path(), output)
+    }
 
+    /// Compiles the source in `directory` to what the flags of `output` ask for.
+    fn run(&self, directory: &Path, output: &[&str]) -> Result<Vec<u8>, String> {
+        let (input, result) = (directory.join(SOURCE), directory.join("out"));
         let vendor = self.target.vendor();
         let mut command = Command::new(&self.program);
         if vendor == Vendor::Amd {
@@ -116,20 +126,28 @@ impl Offline {
             command.args(["-x", "hip", "--cuda-device-only", "-cuid=moeity"]);
             // hipcc would otherwise turn to nvcc on a machine that has both.
             command.env("HIP_PLATFORM", "amd");
+        } else if output.contains(&"--keep") {
+            command.arg("--keep-dir").arg(directory);
         }
-        command.args::<&[&str], _>(match (vendor, output) {
-            (Vendor::Nvidia, Output::Image) => &["--cubin"],
-            (Vendor::Nvidia, Output::Intermediate) => &["--ptx"],
-            (Vendor::Amd, Output::Image) => &["--no-gpu-bundle-output", "-c"],
-            (Vendor::Amd, Output::Intermediate) => &["-S", "-emit-llvm"],
-        });
+        command.args(output);
         command.args(flags(self.target));
         if self.deny_warnings {
             command.args(deny_warnings(vendor));
         }
         execute(command.arg(&input).arg("-o").arg(&result))?;
-        fs::read(result).map_err(|error| format!("the compiler wrote nothing: {error}"))
+        read(&result)
     }
+}
+
+fn directory_with(source: &str) -> Result<TempDir, String> {
+    let unusable = |error| format!("cannot use a temporary directory: {error}");
+    let directory = tempfile::tempdir().map_err(unusable)?;
+    fs::write(directory.path().join(SOURCE), source).map_err(unusable)?;
+    Ok(directory)
+}
+
+fn read(output: &Path) -> Result<Vec<u8>, String> {
+    fs::read(output).map_err(|error| format!("the compiler wrote nothing: {error}"))
 }
 
 fn installed(places: &Places, vendor: Vendor) -> Vec<PathBuf> {

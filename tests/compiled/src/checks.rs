@@ -99,6 +99,15 @@ impl Compiled {
         outcomes.into_iter().filter_map(|(check, outcome)| Some((check, outcome.err()?))).collect()
     }
 
+    /// The instructions of the machine code, over all its paths and without the padding.
+    pub fn instruction_count(&self) -> usize {
+        let is_instruction = |line: &&str| match self.is_nvidia() {
+            true => line.starts_with("/*") && line.ends_with(';') && !line.ends_with("NOP;"),
+            false => line.contains("// 0") && !has_any(line, &["s_nop", "s_code_end"]),
+        };
+        self.instructions.lines().map(str::trim).filter(is_instruction).count()
+    }
+
     fn is_nvidia(&self) -> bool {
         self.target.starts_with("sm_")
     }

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::process::Command;
 
 pub use checks::{Assumed, Check, Compiled};
-use moeity_compile::{Offline, Output, Target, Vendor};
+use moeity_compile::{Offline, Target, Vendor};
 use moeity_image::Image;
 
 /// The error is for a person to read.
@@ -34,9 +34,8 @@ impl Toolchain {
 
     /// Compiles a source whose one kernel is `name`, with warnings as errors.
     pub fn compile(&self, name: &'static str, source: &str) -> Result<Compiled> {
-        let compile = |output| self.compiler.compile_source(name, source, output);
-        let intermediate = String::from_utf8(compile(Output::Intermediate)?)?;
-        Ok(Compiled { intermediate, ..self.inspect(name, &compile(Output::Image)?)? })
+        let (image, intermediate) = self.compiler.compile_with_intermediate(name, source)?;
+        Ok(Compiled { intermediate, ..self.inspect(name, &image)? })
     }
 
     /// Reads an image whose one kernel is `name`.

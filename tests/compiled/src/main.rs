@@ -1,4 +1,4 @@
-//! Checks every kernel for the targets named, and prints their registers and occupancy.
+//! Checks every kernel for the targets named, and prints their sizes and occupancy.
 
 use std::process::ExitCode;
 use std::thread::available_parallelism;
@@ -58,7 +58,9 @@ fn faults(column: &[Compiled]) -> impl Iterator<Item = String> {
 
 fn print_table(targets: &[String], columns: &[Vec<Compiled>]) {
     let mut header = ["Kernel", "Threads", "Shared KiB"].map(String::from).to_vec();
-    header.extend(targets.iter().flat_map(|it| [format!("{it} registers"), "Occupancy".into()]));
+    let titles =
+        |target| [format!("{target} instructions"), "Registers".into(), "Occupancy".into()];
+    header.extend(targets.iter().flat_map(titles));
     let mut rows = vec![header];
     for &kernel in Kernel::ALL {
         let mut row = vec![
@@ -67,6 +69,7 @@ fn print_table(targets: &[String], columns: &[Vec<Compiled>]) {
             kernel.max_shared_bytes().div_ceil(1024).to_string(),
         ];
         for compiled in columns.iter().map(|column| &column[kernel.index()]) {
+            row.push(compiled.instruction_count().to_string());
             row.extend([compiled.entry.registers.to_string(), occupancy(kernel, compiled)]);
         }
         rows.push(row);
