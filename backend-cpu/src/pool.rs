@@ -11,6 +11,8 @@ use std::{io, ptr};
 
 /// An idle helper stays awake this long, which bridges the stages of a layer.
 const VIGIL: Duration = Duration::from_micros(200);
+/// A thread first waits this long without yielding, which beside a busy process costs a time slice.
+const SPIN: Duration = Duration::from_micros(100);
 /// Work that moves fewer bytes than this is quicker alone.
 pub const GRAIN: usize = 64 << 10;
 
@@ -57,10 +59,12 @@ impl Shared {
                 }
                 self.visitors.fetch_sub(1, Release);
                 idle_since = Instant::now();
-            } else if idle_since.elapsed() < VIGIL {
-                thread::yield_now();
-            } else {
-                thread::park();
+                continue;
+            }
+            match idle_since.elapsed() {
+                idle if idle < SPIN => std::hint::spin_loop(),
+                idle if idle < VIGIL => thread::yield_now(),
+                _ => thread::park(),
             }
         }
     }
@@ -105,9 +109,13 @@ impl Pool {
         self.helpers.iter().take(items - 1).for_each(|helper| helper.thread().unpark());
         job.help();
         shared.job.store(ptr::null_mut(), SeqCst);
-        let mut spins = 0..1000;
+        let mut since = None;
         while shared.visitors.load(SeqCst) != 0 {
-            if spins.next().is_some() { std::hint::spin_loop() } else { thread::yield_now() }
+            if since.get_or_insert_with(Instant::now).elapsed() < SPIN {
+                std::hint::spin_loop()
+            } else {
+                thread::yield_now()
+            }
         }
         shared.is_taken.store(false, Release);
         assert!(!job.has_panicked.load(Relaxed), "a thread of the CPU backend panicked");
@@ -115,8 +123,18 @@ impl Pool {
 
     /// Runs `work` on ranges that together are `0..count`. An item costs as much as `bytes` moved.
     pub fn share(&self, count: usize, bytes: usize, work: &(dyn Fn(Range<usize>) + Sync)) {
-        let run = (count / (16 * self.threads())).max(GRAIN.div_ceil(bytes.max(1)));
-        self.run(count.div_ceil(run), &|item| work(item * run..count.min((item + 1) * run)));
+        let least = GRAIN.div_ceil(bytes.max(1));
+        if count <= least || self.helpers.is_empty() {
+            return if count > 0 {
+                work(0..count)
+            };
+        }
+        // Long runs keep a thread's prefetches useful, and short ones last let all finish together.
+        let long = (count / (8 * self.threads())).max(least);
+        let (longs, short) = (count * 3 / 4 / long, (long / 8).max(least));
+        let start = |item: usize| item.min(longs) * long + item.saturating_sub(longs) * short;
+        let items = longs + (count - longs * long).div_ceil(short);
+        self.run(items, &|item| work(start(item)..count.min(start(item + 1))));
     }
 }
 
@@ -147,6 +165,16 @@ mod tests {
             }
         };
         thread::scope(|scope| [(); 3].map(|()| scope.spawn(caller)).map(|it| it.join().unwrap()));
+    }
+
+    #[test]
+    fn shares_cover_everything_once() {
+        let pool = Pool::new(3).unwrap();
+        for (count, bytes) in (0..700).flat_map(|count| [(count, GRAIN), (count, GRAIN / 5)]) {
+            let runs: Vec<_> = (0..count).map(|_| AtomicUsize::new(0)).collect();
+            pool.share(count, bytes, &|some| some.for_each(|i| _ = runs[i].fetch_add(1, Relaxed)));
+            assert!(runs.iter().all(|runs| runs.load(Relaxed) == 1));
+        }
     }
 
     #[test]

@@ -97,7 +97,13 @@ unsafe fn convert<S: Simd>(simd: S, from: (Address, DType), to: (Address, DType)
 
 #[inline(always)]
 pub unsafe fn widen<S: Simd>(simd: S, from: Address, dtype: DType, to: &mut [f32]) {
-    convert(simd, (from, dtype), (Address::of(to.as_mut_ptr()), DType::F32), to.len());
+    let (cols, to) = (to.len(), (Address::of(to.as_mut_ptr()), DType::F32));
+    // A loop for each type, which the compiler would not make within a large caller.
+    match dtype {
+        DType::BF16 => convert(simd, (from, DType::BF16), to, cols),
+        DType::F16 => convert(simd, (from, DType::F16), to, cols),
+        _ => convert(simd, (from, DType::F32), to, cols),
+    }
 }
 
 #[inline(always)]

@@ -82,6 +82,23 @@ impl Buckets for Slots<'_> {
     }
 }
 
+/// Writes where each bucket starts and the last ends. Lists those that take room, and returns how many.
+#[inline(always)]
+fn lay_out(
+    sizes: &[u32],
+    starts: &mut [u32],
+    used: &mut [u16],
+    room: impl Fn(u32) -> u32,
+) -> usize {
+    let (mut end, mut count) = (0, 0);
+    for (bucket, (&size, next_start)) in sizes.iter().zip(&mut starts[1..]).enumerate() {
+        end += room(size);
+        (*next_start, used[count]) = (end, bucket as u16);
+        count += usize::from(room(size) > 0);
+    }
+    count
+}
+
 impl<S: Simd> Sorting for Tuned<S> {
     unsafe fn sort(&self, _: RawStream, call: &SortCall) -> Result<()> {
         // SAFETY: the caller vouches for the call.
@@ -143,13 +160,9 @@ impl<S: Simd> Tuned<S> {
             );
         }
 
-        // A bucket's next row, and the end of its live rows.
-        let mut memory = [MaybeUninit::uninit(); MAX_BUCKETS];
-        let cursors = filled(&mut memory, buckets, (0_u32, 0_u32));
         let (mut indices, mut row_weights) =
             (output(call.indices, rows), output(call.row_weights, rows));
-        let (mut counts, mut offsets) =
-            (output(call.counts, buckets), output(call.offsets, buckets + 1));
+        let (counts, offsets) = (output(call.counts, buckets), output(call.offsets, buckets + 1));
         let mut row_experts = output(call.row_experts, rows);
         let mut block_experts = output(call.block_experts, layout.blocks_in(rows));
         let mut pad = |range: Range<usize>, row_experts: &mut Output<'_>| {
@@ -157,36 +170,44 @@ impl<S: Simd> Tuned<S> {
             row_weights.fill(range.clone(), 0);
             row_experts.fill(range, -1);
         };
-        let (mut start, mut blocks) = (0, 0);
-        for (bucket, cursor) in cursors.iter_mut().enumerate() {
-            let wanted = sizes[bucket] as usize;
-            let (room, new_blocks) = match layout.arrangement {
-                Arrangement::Masked(max_rows) => (max_rows, 0),
-                Arrangement::Blocks(block) if block == 1 || wanted == 0 => (wanted, wanted),
-                Arrangement::Blocks(block) => {
-                    (wanted.div_ceil(block) * block, wanted.div_ceil(block))
-                }
-            };
-            let end = start + wanted.min(room);
-            *cursor = (start as u32, end as u32);
-            counts.set(bucket, (end - start) as i32);
-            offsets.set(bucket, start as i32);
-            if room > 0 {
-                let local = if layout.keeps_remote {
-                    targets.local(bucket, &mut faults)
-                } else {
-                    Some(bucket)
-                };
-                let expert = local.map_or(-1, |local| local as i32);
-                row_experts.fill(start..end, expert);
-                block_experts.fill(blocks..blocks + new_blocks, expert);
-                pad(end..start + room, &mut row_experts);
+        // With few tokens most buckets are empty, so only those that take room are visited twice.
+        let (mut starts, mut used) =
+            ([MaybeUninit::uninit(); MAX_BUCKETS + 1], [MaybeUninit::uninit(); MAX_BUCKETS]);
+        let (starts, used) = (filled(&mut starts, buckets + 1, 0), filled(&mut used, buckets, 0));
+        let (in_use, most) = match layout.arrangement {
+            Arrangement::Masked(max_rows) => {
+                (lay_out(sizes, starts, used, |_| max_rows as u32), max_rows)
             }
-            (start, blocks) = (start + room, blocks + new_blocks);
+            Arrangement::Blocks(1) => (lay_out(sizes, starts, used, |size| size), rows),
+            Arrangement::Blocks(block) => {
+                let room =
+                    |size: u32| if size == 0 { 0 } else { size.next_multiple_of(block as u32) };
+                (lay_out(sizes, starts, used, room), rows)
+            }
+        };
+        let start = starts[buckets] as usize;
+        offsets.0.iter_mut().zip(&*starts).for_each(|(offset, &start)| *offset = start as i32);
+        counts
+            .0
+            .iter_mut()
+            .zip(&*sizes)
+            .for_each(|(count, &size)| *count = size.min(most as u32) as i32);
+        // From here on a bucket's start is its next row, and its size the end of its live rows.
+        for bucket in used[..in_use].iter().map(|&bucket| usize::from(bucket)) {
+            let (start, room_end) = (starts[bucket] as usize, starts[bucket + 1] as usize);
+            let end = room_end.min(start + sizes[bucket] as usize);
+            sizes[bucket] = end as u32;
+            let local =
+                if layout.keeps_remote { targets.local(bucket, &mut faults) } else { Some(bucket) };
+            let expert = local.map_or(-1, |local| local as i32);
+            row_experts.fill(start..end, expert);
+            if !block_experts.0.is_empty() {
+                block_experts.fill(layout.blocks_in(start)..layout.blocks_in(room_end), expert);
+            }
+            pad(end..room_end, &mut row_experts);
         }
         pad(start..rows, &mut row_experts);
-        block_experts.fill(blocks..layout.blocks_in(rows), -1);
-        offsets.set(buckets, start as i32);
+        block_experts.fill(layout.blocks_in(start)..layout.blocks_in(rows), -1);
         let mut total =
             output(call.total.map(|total| total.address), call.total.map_or(0, |total| total.cols));
         total.set(0, start as i32);
@@ -197,9 +218,12 @@ impl<S: Simd> Tuned<S> {
             for slot in 0..slots {
                 let index = token * slots + slot;
                 let mut position = -1;
-                match bucket.of(index, &mut faults).map(|bucket| &mut cursors[bucket]) {
+                match bucket
+                    .of(index, &mut faults)
+                    .map(|bucket| (&mut starts[bucket], sizes[bucket]))
+                {
                     None => {}
-                    Some((next, end)) if next == end => faults |= Faults::OVERFLOW,
+                    Some((next, end)) if *next == end => faults |= Faults::OVERFLOW,
                     Some((next, _)) => {
                         position = *next as i32;
                         indices.set(*next as usize, call.index(token, slot));

@@ -51,6 +51,7 @@ impl<'a> View<'a> {
     }
 
     /// Host bytes, aligned to one element, as `rows` × `cols` of `dtype`.
+    #[inline]
     pub fn from_bytes(data: &'a [u8], dtype: DType, rows: usize, cols: usize) -> Result<Self> {
         let matrix = filling(Address::of(data.as_ptr()), data.len(), dtype, rows, cols)?;
         Ok(Self::at(matrix, Place::Host))
@@ -117,6 +118,7 @@ impl<'a> View<'a> {
     }
 
     /// The same contiguous bytes with another type or shape.
+    #[inline]
     pub fn reshape(mut self, dtype: DType, rows: usize, cols: usize) -> Result<Self> {
         self.check_contiguous("view")?;
         let bytes = self.rows() * self.matrix.row_bytes();
@@ -146,6 +148,7 @@ impl<'a> View<'a> {
         Err(self.wrong_shape("view", format!("one that holds {unit} {range:?}")))
     }
 
+    #[inline]
     pub(crate) fn check_contiguous(&self, argument: &'static str) -> Result<()> {
         if self.matrix.is_contiguous() {
             return Ok(());
@@ -186,6 +189,7 @@ impl<'a> ViewMut<'a> {
     }
 
     /// Host bytes, aligned to one element, as `rows` × `cols` of `dtype`.
+    #[inline]
     pub fn from_bytes(data: &'a mut [u8], dtype: DType, rows: usize, cols: usize) -> Result<Self> {
         Self::vector(data).reshape(dtype, rows, cols)
     }
@@ -232,6 +236,7 @@ impl<'a> ViewMut<'a> {
     }
 
     /// The same contiguous bytes with another type or shape.
+    #[inline]
     pub fn reshape(self, dtype: DType, rows: usize, cols: usize) -> Result<Self> {
         self.view.reshape(dtype, rows, cols).map(Self::exclusive)
     }
@@ -245,6 +250,7 @@ impl<'a> ViewMut<'a> {
 }
 
 /// A contiguous matrix of exactly `bytes` bytes.
+#[inline]
 fn filling(at: Address, bytes: usize, dtype: DType, rows: usize, cols: usize) -> Result<Matrix> {
     let matrix = Matrix::dense(at, dtype, rows, cols);
     if check_matrix(&matrix)? != bytes {
@@ -255,6 +261,7 @@ fn filling(at: Address, bytes: usize, dtype: DType, rows: usize, cols: usize) ->
 }
 
 /// Returns the bytes that the matrix spans. Once they fit, no offset into it can overflow.
+#[inline]
 pub(crate) fn check_matrix(matrix: &Matrix) -> Result<usize> {
     let &Matrix { address, dtype, rows, cols, stride } = matrix;
     if rows > 1 && stride < cols {

@@ -7,7 +7,7 @@ use moeity_core::math::{PARTIAL_SUMS, clean, fold, sqrt_softplus};
 use moeity_core::ops::{Address, RouteCall};
 use moeity_core::{DType, Score};
 
-use super::elementary::{exp, sigmoid_from};
+use super::elementary::{exp, expand, reduce, sigmoid_from};
 use super::select::{BLOCK, INELIGIBLE, key_of, value_of};
 use crate::simd::{Simd, one_at_a_time};
 use crate::{filled, rows};
@@ -80,13 +80,7 @@ impl<'a> Scorer<'a> {
         match call.router.score {
             _ if !self.has_scores => {}
             Score::Sigmoid => {
-                // In two loops, since a shorter chain lets the processor overlap more vectors.
-                map(
-                    logits,
-                    values,
-                    #[inline(always)]
-                    |logit| exp(-logit.abs()),
-                );
+                exponentials(logits, values, keys, |logit| -logit.abs());
                 update(
                     values,
                     keys,
@@ -162,6 +156,18 @@ fn map(from: &[f32], to: &mut [f32], change: impl Fn(f32) -> f32) {
         for lane in 0..BLOCK {
             to[lane] = change(from[lane]);
         }
+    }
+}
+
+/// Writes e to the power of `argument(from[i])`, which is not positive, to `to[i]`. It takes two
+/// loops, since shorter chains let the processor overlap more vectors.
+#[inline(always)]
+fn exponentials(from: &[f32], to: &mut [f32], scratch: &mut [i32], argument: impl Fn(f32) -> f32) {
+    for ((&x, rest), power) in from.iter().zip(&mut *to).zip(&mut *scratch) {
+        (*rest, *power) = reduce(argument(x));
+    }
+    for (value, &power) in to.iter_mut().zip(&*scratch) {
+        *value = expand(*value, power);
     }
 }
 

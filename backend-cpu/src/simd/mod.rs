@@ -91,7 +91,8 @@ pub fn one_at_a_time() {
 #[inline(always)]
 fn to_bf16(value: f32) -> u32 {
     let bits = value.to_bits();
-    if value.is_nan() { 0x7fc0_0000 } else { bits.wrapping_add(0x7fff + (bits >> 16 & 1)) }
+    let rounded = bits.wrapping_add(0x7fff + (bits >> 16 & 1));
+    std::hint::select_unpredictable(value.is_nan(), 0x7fc0_0000, rounded)
 }
 
 /// Proof that the machine has an instruction set.

@@ -106,6 +106,12 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
+    unsafe fn store_pairs(self, to: *mut u16, [first, second]: [__m256; 2]) {
+        let (first, second) = (_mm256_srli_epi32::<16>(to_bf16(first)), to_bf16(second));
+        _mm256_storeu_si256(to.cast(), _mm256_blend_epi16::<0xaa>(first, second));
+    }
+
+    #[inline(always)]
     unsafe fn store_f16(self, to: *mut u16, x: __m256) {
         _mm_storeu_si128(to.cast(), _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(x));
     }
@@ -161,6 +167,14 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
+    unsafe fn store_pairs(self, to: *mut u16, [first, second]: [__m512; 2]) {
+        let lower = [_mm512_castps512_ps256(first), _mm512_castps512_ps256(second)];
+        let upper = [_mm512_extractf32x8_ps::<1>(first), _mm512_extractf32x8_ps::<1>(second)];
+        Avx2(()).store_pairs(to, lower);
+        Avx2(()).store_pairs(to.add(2 * Avx2::LANES), upper);
+    }
+
+    #[inline(always)]
     unsafe fn store_f16(self, to: *mut u16, x: __m512) {
         _mm256_storeu_si256(to.cast(), _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(x));
     }
@@ -169,6 +183,15 @@ impl Simd for Avx512 {
     unsafe fn stream_line(self, from: *const u8, to: *mut u8) {
         _mm512_stream_si512(to.cast(), _mm512_loadu_si512(from.cast()));
     }
+}
+
+/// [`super::to_bf16`] of each lane. Needs AVX2.
+#[inline(always)]
+unsafe fn to_bf16(x: __m256) -> __m256i {
+    let (bits, is_nan) = (_mm256_castps_si256(x), _mm256_cmp_ps::<_CMP_UNORD_Q>(x, x));
+    let odd = _mm256_and_si256(_mm256_srli_epi32::<16>(bits), _mm256_set1_epi32(1));
+    let rounded = _mm256_add_epi32(_mm256_add_epi32(bits, _mm256_set1_epi32(0x7fff)), odd);
+    _mm256_blendv_epi8(rounded, _mm256_set1_epi32(0x7fc0_0000), _mm256_castps_si256(is_nan))
 }
 
 /// Each level adds the halves of two vectors' sums at once. Needs AVX2.

@@ -11,6 +11,7 @@ pub(crate) fn scratch_bytes(needed: usize) -> usize {
 }
 
 impl Stream {
+    #[inline]
     pub(crate) fn serves(&self, backend: &Backend) -> Result<()> {
         if self.backend.id == backend.id || (self.backend.info().is_host && backend.info().is_host)
         {
@@ -20,6 +21,7 @@ impl Stream {
     }
 
     /// A matrix with any row stride.
+    #[inline]
     pub(crate) fn matrix(
         &self,
         argument: &'static str,
@@ -36,6 +38,7 @@ impl Stream {
     }
 
     /// A contiguous matrix.
+    #[inline]
     pub(crate) fn dense(
         &self,
         argument: &'static str,
@@ -49,6 +52,7 @@ impl Stream {
     }
 
     /// Exactly `len` contiguous elements, as one row.
+    #[inline]
     pub(crate) fn vector(
         &self,
         argument: &'static str,
@@ -63,6 +67,7 @@ impl Stream {
     }
 
     /// The first `len` of at least that many contiguous elements, as one row.
+    #[inline]
     pub(crate) fn prefix(
         &self,
         argument: &'static str,
