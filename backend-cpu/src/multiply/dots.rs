@@ -19,6 +19,8 @@ use crate::rows;
 use crate::simd::{LINE, MAX_LANES, Simd, one_at_a_time};
 
 pub const BLOCK: usize = 2 * MAX_LANES;
+/// Bytes from a weight to the one that is prefetched with it.
+const AHEAD: usize = 16 * LINE;
 /// No instruction set's tile has more weight rows, or input rows.
 pub const TILE_WEIGHTS: usize = 4;
 pub const TILE_INPUTS: usize = 4;
@@ -148,23 +150,21 @@ pub unsafe fn accumulate<S: Simd>(
     inputs: &Matrix,
     sums: &mut Sums,
 ) {
-    let (size, blocks, rest) = (weights.dtype.size(), columns.len() / BLOCK, columns.len() % BLOCK);
+    let (blocks, rest) = (columns.len() / BLOCK, columns.len() % BLOCK);
     let rows = rows_from(weights, first, columns.start);
-    let tile = Tile { rows, ahead: S::TILE.0 * weights.stride * size, inputs: *inputs, blocks };
+    let tile = Tile { rows, inputs: *inputs, blocks };
     tile.run(simd, weights.dtype, sums);
     if rest > 0 {
         let padded = padded_ends(rows, weights.dtype, columns.len());
         let address = inputs.address.offset(4 * place::<S>(inputs.stride, blocks * BLOCK, 0, 0));
         let inputs = Matrix { address, ..*inputs };
         let rows = std::array::from_fn(|i| Address::of(padded[i].as_ptr()));
-        Tile { rows, ahead: 0, inputs, blocks: 1 }.run(simd, weights.dtype, sums);
+        Tile { rows, inputs, blocks: 1 }.run(simd, weights.dtype, sums);
     }
 }
 
 struct Tile {
     rows: [Address; TILE_WEIGHTS],
-    /// Bytes from a weight to the next tile's.
-    ahead: usize,
     inputs: Matrix,
     blocks: usize,
 }
@@ -209,9 +209,7 @@ impl Tile {
             for weight in 0..weights {
                 for line in 0..BLOCK * dtype.size() / LINE {
                     simd.prefetch(
-                        rows[weight]
-                            .offset(start * dtype.size() + self.ahead + line * LINE)
-                            .pointer(),
+                        rows[weight].offset(start * dtype.size() + AHEAD + line * LINE).pointer(),
                     );
                 }
             }

@@ -190,7 +190,16 @@ impl<S: Simd> Batch<'_, S> {
             panel::multiply(self.cpu.simd, weights, strip, &inputs, products);
             return products;
         }
-        for column in (0..strip.len()).step_by(width) {
+        // A tile's rows lie far apart, so that each continues a long stream of memory. The
+        // hardware's prefetcher keeps more lines on their way than a core's own loads can.
+        let gap = strip.len().div_ceil(width);
+        for column in 0..gap {
+            let weights = Matrix {
+                address: weights.row(strip.start + column),
+                stride: gap * weights.stride,
+                rows: (strip.len() - column).div_ceil(gap),
+                ..*weights
+            };
             for (tile, products) in products.chunks_mut(height).enumerate() {
                 let inputs = Matrix {
                     address: packed.row(panel.place + tile * height),
@@ -198,17 +207,10 @@ impl<S: Simd> Batch<'_, S> {
                     ..*packed
                 };
                 let mut sums = Sums::ZERO;
-                dots::accumulate(
-                    self.cpu.simd,
-                    weights,
-                    strip.start + column,
-                    0..weights.cols,
-                    &inputs,
-                    &mut sums,
-                );
+                dots::accumulate(self.cpu.simd, &weights, 0, 0..weights.cols, &inputs, &mut sums);
                 for (input, products) in products.iter_mut().enumerate() {
                     for weight in 0..width {
-                        products[column + weight] = sums.product(input, weight);
+                        products[column + weight * gap] = sums.product(input, weight);
                     }
                 }
             }

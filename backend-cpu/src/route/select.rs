@@ -4,8 +4,6 @@
 //! exact ties at no cost. Their choice is then checked against the whole keys, and mended for a
 //! token whose near ties those bits would have settled.
 
-use std::cmp::Reverse;
-
 use moeity_core::limits::MAX_EXPERTS;
 
 use super::network::{across, merged, sorted};
@@ -157,7 +155,8 @@ pub fn take_best<S: Simd>(
 /// The ids of the eight best keys that reach `floor`, which is a real key.
 #[inline(always)]
 fn best_from<S: Simd>(simd: S, floor: i32, keys: &[i32], blocks: Blocks) -> [usize; 8] {
-    let mut best = [(INELIGIBLE, Reverse(0)); 8];
+    // A key above the complement of its id.
+    let mut best = [i64::MIN; 8];
     for start in starts(blocks) {
         let mut found = 0_u32;
         for (i, &keys) in vectors(keys, start).iter().enumerate() {
@@ -166,11 +165,11 @@ fn best_from<S: Simd>(simd: S, floor: i32, keys: &[i32], blocks: Blocks) -> [usi
         while found != 0 {
             let id = start + found.trailing_zeros() as usize;
             found &= found - 1;
-            let mut carried = (keys[id], Reverse(id));
+            let mut carried = i64::from(keys[id]) << 32 | i64::from(!(id as u32));
             for place in &mut best {
                 (*place, carried) = (carried.max(*place), carried.min(*place));
             }
         }
     }
-    best.map(|(_, Reverse(id))| id)
+    best.map(|entry| !(entry as u32) as usize)
 }

@@ -86,7 +86,7 @@ def sort_outputs(tokens: int, model: Model) -> dict[str, Tensor]:
 
 
 class Data:
-    """Batches of bf16 logits. `kind` is `normal`, `tied`, `all NaN` or `some NaN`."""
+    """Batches of bf16 logits. `kind` is `normal`, `tied`, `nearly tied`, `all NaN` or `some NaN`."""
 
     def __init__(
         self, model: Model, tokens: int, batches: int = 1, kind: str = "normal", sorts: bool = False
@@ -96,6 +96,8 @@ class Data:
         bias = normal(2, model.experts, scale=0.05).float()
         if kind == "tied":
             logits, bias = logits.fill_(0.5), bias.zero_()
+        elif kind == "nearly tied":
+            logits, bias = logits.fill_(0.5), torch.arange(model.experts) * 2.0**-24
         elif kind == "all NaN":
             logits.fill_(math.nan)
         elif kind == "some NaN":
@@ -170,13 +172,17 @@ class Data:
 def many(model: Model, settings: Settings) -> Result:
     settings, tokens = replace(settings, threads=1), settings.size(4096, 64)
     data, kinds = Data(model, tokens), ("tied", "all NaN", "some NaN")
+    # Keys that differ in their last bits alone, which takes a bias if the logits are bf16.
+    hardest = ("nearly tied",) if model == DEEPSEEK else ()
     entries = [data.ours(settings, "moeity")]
-    entries += [Data(model, tokens, kind=it).ours(settings, f"moeity, {it}") for it in kinds]
+    for kind in kinds + hardest:
+        entries.append(Data(model, tokens, kind=kind).ours(settings, f"moeity, {kind}"))
     title = f"route: {tokens} x {model.experts} as {model.name}, one thread"
     result = measure(settings, title, entries + data.pytorch(settings))
     result.ratio("PyTorch", "moeity", Target(20 if model == DEEPSEEK else 14))
-    for kind in kinds:
-        result.ratio(f"moeity, {kind}", "moeity", Target(at_most=2), f"{kind} / normal")
+    for kind in kinds + hardest:
+        target = Target(at_most=2) if kind in kinds else None
+        result.ratio(f"moeity, {kind}", "moeity", target, f"{kind} / normal")
     return result
 
 

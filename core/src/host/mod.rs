@@ -48,7 +48,7 @@ pub unsafe fn report(status: Option<Address>, faults: Faults) {
 }
 
 /// The allocator zeroes lazily only at its natural alignment, and a large workspace should cost
-/// only the pages in use. So we align by hand, and keep the true start just before the result.
+/// only the pages, huge or not, in use. So we align by hand, and keep the true start just before the result.
 fn padded_layout(bytes: usize) -> Result<Layout> {
     Layout::from_size_align(bytes.saturating_add(ALIGNMENT), align_of::<usize>())
         .map_err(|_| Error::OutOfMemory { bytes })

@@ -132,7 +132,7 @@ impl TraceFile {
             let draft = self.draft()?;
             self.fill(&draft, traces)?;
             draft.as_file().sync_all()?;
-            draft.persist(&self.path).map(drop).map_err(|failure| failure.error)
+            draft.persist(self.target()).map(drop).map_err(|failure| failure.error)
         };
         whole().map_err(|cause| FileError::write(&self.path, cause))
     }
@@ -164,12 +164,18 @@ impl TraceFile {
         self.path.extension().is_some_and(|found| found.eq_ignore_ascii_case(extension))
     }
 
+    /// The file that a link leads to, since a rename would replace the link itself.
+    fn target(&self) -> PathBuf {
+        fs::canonicalize(&self.path).unwrap_or_else(|_| self.path.clone())
+    }
+
     /// A temporary file in the same directory, since a rename cannot cross file systems.
     fn draft(&self) -> io::Result<NamedTempFile> {
         let mut builder = tempfile::Builder::new();
         #[cfg(unix)]
         builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o666));
-        let directory = self.path.parent().filter(|parent| !parent.as_os_str().is_empty());
+        let target = self.target();
+        let directory = target.parent().filter(|parent| !parent.as_os_str().is_empty());
         builder.prefix(".moeity-").tempfile_in(directory.unwrap_or(Path::new(".")))
     }
 }

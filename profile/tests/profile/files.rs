@@ -190,3 +190,15 @@ fn a_later_version_is_refused_as_such() {
         }
     }
 }
+
+#[cfg(unix)]
+#[test]
+fn a_link_is_written_through() {
+    let directory = tempfile::tempdir().unwrap();
+    let [file, link] = ["file.json", "link.json"].map(|name| directory.path().join(name));
+    fs::write(&file, "old").unwrap();
+    std::os::unix::fs::symlink(&file, &link).unwrap();
+    TraceFile::new(&link).unwrap().write(&traces()).unwrap();
+    assert!(link.is_symlink());
+    assert_eq!(TraceFile::read(&file).unwrap().len(), 2);
+}
