@@ -208,9 +208,10 @@ impl<S: Simd> Batch<'_, S> {
                 };
                 let mut sums = Sums::ZERO;
                 dots::accumulate(self.cpu.simd, &weights, 0, 0..weights.cols, &inputs, &mut sums);
-                for (input, products) in products.iter_mut().enumerate() {
+                for (products, sums) in products.iter_mut().zip(&sums.0) {
+                    let totals = self.cpu.simd.fold_each(sums);
                     for weight in 0..width {
-                        products[column + weight * gap] = sums.product(input, weight);
+                        products[column + weight * gap] = totals[weight];
                     }
                 }
             }

@@ -163,8 +163,12 @@ fn map(from: &[f32], to: &mut [f32], change: impl Fn(f32) -> f32) {
 /// loops, since shorter chains let the processor overlap more vectors.
 #[inline(always)]
 fn exponentials(from: &[f32], to: &mut [f32], scratch: &mut [i32], argument: impl Fn(f32) -> f32) {
-    for ((&x, rest), power) in from.iter().zip(&mut *to).zip(&mut *scratch) {
-        (*rest, *power) = reduce(argument(x));
+    let halves = to.as_chunks_mut::<BLOCK>().0.iter_mut().zip(scratch.as_chunks_mut::<BLOCK>().0);
+    for (from, (rests, powers)) in from.as_chunks::<BLOCK>().0.iter().zip(halves) {
+        one_at_a_time();
+        for lane in 0..BLOCK {
+            (rests[lane], powers[lane]) = reduce(argument(from[lane]));
+        }
     }
     for (value, &power) in to.iter_mut().zip(&*scratch) {
         *value = expand(*value, power);
