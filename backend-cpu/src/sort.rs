@@ -226,6 +226,9 @@ impl<S: Simd> Tuned<S> {
                     Some((next, end)) if *next == end => faults |= Faults::OVERFLOW,
                     Some((next, _)) => {
                         position = *next as i32;
+                        // There are more streams of rows than the hardware would follow.
+                        self.simd
+                            .prefetch(indices.0.as_ptr().wrapping_add(*next as usize + 16).cast());
                         indices.set(*next as usize, call.index(token, slot));
                         row_weights.set(*next as usize, weights.get(index).copied().unwrap_or(0));
                         *next += 1;

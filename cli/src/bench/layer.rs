@@ -57,7 +57,7 @@ pub fn layers(bench: Bench<'_>) -> Result<Vec<Timing>> {
                 &mut mlp,
             )
         };
-        // The share of all weights that a pass reads, over as many passes as are timed.
+        // The share of all weights that a pass reads, estimated from the first few.
         let (passes, mut used) = (bench.size(16, 1).min(POOL / tokens), 0);
         for _ in 0..passes {
             pass(&mut layer)?;
