@@ -86,7 +86,7 @@ def sort_outputs(tokens: int, model: Model) -> dict[str, Tensor]:
 
 
 class Data:
-    """Batches of bf16 logits. `kind` is `normal`, `tied`, `nearly tied`, `all NaN` or `some NaN`."""
+    """Batches of bf16 logits: `normal`, `tied`, `nearly tied`, `all NaN` or `some NaN`."""
 
     def __init__(
         self, model: Model, tokens: int, batches: int = 1, kind: str = "normal", sorts: bool = False
