@@ -25,7 +25,11 @@ pub const PARTIAL_SUMS: usize = 32;
 /// Makes a value finite: NaN becomes the lowest f32, an infinity the nearest.
 #[inline(always)]
 pub fn clean(x: f32) -> f32 {
-    // Each comparison is one instruction, and a NaN fails the first.
+    // On Arm the compiler makes `fmaxnm` of the comparisons below, which lets a signalling NaN through.
+    if !cfg!(target_arch = "x86_64") && x.is_nan() {
+        return f32::MIN;
+    }
+    // On x86 each comparison is one instruction, and any NaN fails the first.
     let x = if x > f32::MIN { x } else { f32::MIN };
     if x < f32::MAX { x } else { f32::MAX }
 }
