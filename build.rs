@@ -15,7 +15,7 @@ mod aot {
     use std::path::{Path, PathBuf};
     use std::{env, fs};
 
-    use moeity_compile::{Offline, Target, Vendor, in_parallel};
+    use moeity_gpu::{Offline, Target, Vendor, in_parallel};
     use moeity_kernels::Kernel;
 
     type Result<T> = std::result::Result<T, Box<dyn Error>>;

@@ -4,8 +4,8 @@ use std::ffi::c_int;
 use std::sync::OnceLock;
 
 use cudarc::driver::sys::{CUevent, CUresult};
-use moeity_compile::{SharedLibrary, Vendor, text_of};
 use moeity_core::{Error, Result};
+use moeity_gpu::{SharedLibrary, Vendor, text_of};
 
 macro_rules! functions {
     ($($name:ident)*) => {

@@ -5,8 +5,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use cudarc::driver::sys::{CUcontext, CUdevice, CUresult};
-use moeity_compile::{Driver, Vendor};
 use moeity_core::{DeviceInfo, Error, Result};
+use moeity_gpu::{Driver, Vendor};
 
 use crate::api::{Api, call, is};
 

@@ -10,9 +10,9 @@ use cudarc::driver::sys::{
     CU_MEMHOSTALLOC_DEVICEMAP, CU_MEMHOSTALLOC_PORTABLE, CUevent_flags, CUipcMem_flags,
     CUipcMemHandle, CUresult, CUstream_flags,
 };
-use moeity_compile::{Direction, Driver, IpcHandle};
 use moeity_core::ops::{Address, MemoryKind, RawEvent, RawGraph, RawStream};
 use moeity_core::{DeviceInfo, Error, Result};
+use moeity_gpu::{Direction, Driver, IpcHandle};
 use moeity_kernels::Launch;
 
 use crate::api::{call, check, is, probed};

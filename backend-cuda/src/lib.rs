@@ -9,9 +9,9 @@ mod context;
 mod driver;
 
 use cudarc::driver::sys::CUdevice_attribute::{self, *};
-pub use moeity_compile::Embedded;
-use moeity_compile::{Gpu, Images, Target, Vendor, text_of};
 use moeity_core::{Backend, DeviceInfo, Result};
+pub use moeity_gpu::Embedded;
+use moeity_gpu::{Gpu, Images, Target, Vendor, text_of};
 
 use crate::api::{Api, call};
 use crate::context::Context;

@@ -2,8 +2,8 @@
 
 use std::sync::OnceLock;
 
-use moeity_compile::{Vendor, text_of};
 use moeity_core::{Error, Result};
+use moeity_gpu::{Vendor, text_of};
 
 use crate::sys::{self, Hip, hipError_t, hipErrorNoDevice, hipSuccess};
 

@@ -3,9 +3,9 @@
 use std::ffi::CStr;
 use std::ptr::null_mut;
 
-use moeity_compile::{Direction, Driver, IpcHandle};
 use moeity_core::ops::{Address, MemoryKind, RawEvent, RawGraph, RawStream};
 use moeity_core::{DeviceInfo, Error, Result};
+use moeity_gpu::{Direction, Driver, IpcHandle};
 use moeity_kernels::Launch;
 
 use crate::api::{call, is};

@@ -10,9 +10,9 @@ mod sys;
 
 use std::ffi::c_char;
 
-pub use moeity_compile::Embedded;
-use moeity_compile::{Gpu, Images, Target, Vendor};
 use moeity_core::{Backend, DeviceInfo, Result};
+pub use moeity_gpu::Embedded;
+use moeity_gpu::{Gpu, Images, Target, Vendor};
 
 use crate::api::call;
 use crate::driver::HipDevice;

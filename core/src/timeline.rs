@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use crate::limits::{MAX_EXPERT_SLOTS, at_most};
 use crate::ops::timeline::{MARK_WORDS, MarkCall, STATE_WORDS, header, mark_on_host};
 pub use crate::ops::timeline::{MarkKind, host_ticks};
-use crate::ops::{MemoryKind, Stages};
+use crate::ops::{KernelSet, MemoryKind};
 use crate::{Buffer, DType, Result, Stream, View};
 
 /// A mark as the host reads it.
@@ -51,7 +51,7 @@ impl Timeline {
         let state = if bypasses_device {
             zeroed_on_host(stream, STATE_WORDS, STATE_WORDS)?
         } else {
-            stream.backend.ops.prepare(Stages::Timeline)?;
+            stream.backend.ops.prepare(KernelSet::Timeline)?;
             Buffer::from_slice(stream, &[0_i64; STATE_WORDS])?
         };
         let words = zeroed_on_host(stream, header::WORDS + capacity * MARK_WORDS, header::WORDS)?;

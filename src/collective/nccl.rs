@@ -7,7 +7,7 @@ pub struct NcclId(pub [u8; 128]);
 impl NcclId {
     /// Starts a group. One rank calls this, and hands the bytes to all by any means.
     pub fn new(backend: &Backend) -> Result<Self> {
-        moeity_nccl::unique_id(backend).map(Self)
+        moeity_gpu::nccl::unique_id(backend).map(Self)
     }
 }
 
@@ -15,7 +15,7 @@ impl NcclId {
 ///
 /// It returns when all ranks have joined; the library gives that no deadline.
 pub fn nccl(backend: &Backend, id: &NcclId, rank: usize, ranks: usize) -> Result<Communicator> {
-    moeity_nccl::join(backend, &id.0, rank, ranks)
+    moeity_gpu::nccl::join(backend, &id.0, rank, ranks)
 }
 
 /// Uses an engine's own `ncclComm_t`, which is never destroyed here.
@@ -30,5 +30,5 @@ pub fn nccl(backend: &Backend, id: &NcclId, rank: usize, ranks: usize) -> Result
 /// every exchange over it. No other thread uses it during their calls.
 pub unsafe fn nccl_borrowed(backend: &Backend, communicator: u64) -> Result<Communicator> {
     // SAFETY: the caller's promise.
-    unsafe { moeity_nccl::borrow(backend, communicator) }
+    unsafe { moeity_gpu::nccl::borrow(backend, communicator) }
 }

@@ -1,6 +1,6 @@
 //! The table of functions, filled from a library that is found at run time.
 
-use moeity_compile::{SharedLibrary, Vendor, Wanted};
+use moeity_gpu::{SharedLibrary, Vendor, Wanted};
 
 use super::Hip;
 

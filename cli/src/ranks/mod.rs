@@ -65,10 +65,10 @@ pub struct Rank<'a> {
     pub count: usize,
     pub backend: Backend,
     args: &'a RankArgs,
-    meeting: Meeting<'a>,
+    channel: HostChannel<'a>,
 }
 
-enum Meeting<'a> {
+enum HostChannel<'a> {
     Link(&'a mut dyn Link),
     #[cfg_attr(not(feature = "mpi"), expect(dead_code, reason = "only MPI starts with one"))]
     Group(&'a Communicator),
@@ -97,9 +97,9 @@ impl Rank<'_> {
             args.max_rounds.into_iter().fold(spec, |spec, most| spec.max_rounds(most as usize));
         let spec = spec.deadline(args.deadline);
         let collective = spec.transport(Transport::Collective);
-        Ok(match &mut self.meeting {
-            Meeting::Group(group) => Exchange::over(stream, &collective, group)?,
-            Meeting::Link(link) if args.transport == TransportName::Nccl => {
+        Ok(match &mut self.channel {
+            HostChannel::Group(group) => Exchange::over(stream, &collective, group)?,
+            HostChannel::Link(link) if args.transport == TransportName::Nccl => {
                 let ours = (self.index == 0).then(|| NcclId::new(&self.backend)).transpose()?;
                 let ids = link.all_gather(ours.map_or(vec![], |id| id.0.into()))?;
                 let id = NcclId(ids[0][..].try_into().map_err(Failure::other)?);
@@ -109,7 +109,7 @@ impl Rank<'_> {
                     &nccl(&self.backend, &id, self.index, self.count)?,
                 )?
             }
-            Meeting::Link(link) => {
+            HostChannel::Link(link) => {
                 let is_apart = args.transport == TransportName::Processes;
                 let spec = spec.transport(if is_apart {
                     Transport::Processes
@@ -126,9 +126,9 @@ impl Rank<'_> {
     /// Adds up all ranks' values.
     pub fn sum(&mut self, stream: &Stream, ours: &[u64]) -> Result<Vec<u64>> {
         let bytes: Vec<_> = ours.iter().flat_map(|value| value.to_le_bytes()).collect();
-        let all = match &mut self.meeting {
-            Meeting::Link(link) => link.all_gather(bytes)?.concat(),
-            Meeting::Group(group) => group.all_gather(stream, &bytes, self.args.deadline)?,
+        let all = match &mut self.channel {
+            HostChannel::Link(link) => link.all_gather(bytes)?.concat(),
+            HostChannel::Group(group) => group.all_gather(stream, &bytes, self.args.deadline)?,
         };
         let mut sums = vec![0; ours.len()];
         for (index, &value) in all.as_chunks().0.iter().enumerate() {
@@ -146,9 +146,9 @@ impl Rank<'_> {
         len: usize,
     ) -> Result<Vec<u8>> {
         let mut ours = ours.to_vec();
-        Ok(match &mut self.meeting {
-            Meeting::Link(link) => link.all_gather(ours)?[source].clone(),
-            Meeting::Group(group) => {
+        Ok(match &mut self.channel {
+            HostChannel::Link(link) => link.all_gather(ours)?[source].clone(),
+            HostChannel::Group(group) => {
                 ours.resize(len, 0);
                 group.all_gather(stream, &ours, self.args.deadline)?[source * len..][..len].to_vec()
             }
@@ -157,9 +157,9 @@ impl Rank<'_> {
 
     /// Waits until every rank is set up. A failure so far then stops all, with no deadline to pass.
     pub fn start_together(&mut self) -> Result<()> {
-        match &mut self.meeting {
-            Meeting::Link(link) => link.all_gather(vec![]).map(drop),
-            Meeting::Group(_) => Ok(()),
+        match &mut self.channel {
+            HostChannel::Link(link) => link.all_gather(vec![]).map(drop),
+            HostChannel::Group(_) => Ok(()),
         }
     }
 }
@@ -244,7 +244,7 @@ impl RankArgs {
         work: Work<'_>,
     ) -> Result<Vec<u8>> {
         let backend = self.backend.open_rank(index, count)?;
-        work(Rank { index, count, backend, args: self, meeting: Meeting::Link(link) })
+        work(Rank { index, count, backend, args: self, channel: HostChannel::Link(link) })
     }
 
     fn on_threads(&self, count: usize, work: Work<'_>) -> Result<Vec<Vec<u8>>> {

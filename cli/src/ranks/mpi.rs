@@ -1,6 +1,6 @@
 //! Ranks that `mpirun` has started.
 
-use super::{Meeting, Rank, RankArgs, Work};
+use super::{HostChannel, Rank, RankArgs, Work};
 use crate::failure::{Failure, Result};
 
 pub fn run(args: &RankArgs, work: Work<'_>) -> Result<Option<Vec<Vec<u8>>>> {
@@ -11,7 +11,7 @@ pub fn run(args: &RankArgs, work: Work<'_>) -> Result<Option<Vec<Vec<u8>>>> {
     }
     // mpirun binds each rank to its own cores, so each takes all that it sees.
     let done = args.backend.on_host()?.open().and_then(|backend| {
-        work(Rank { index, count, backend, args, meeting: Meeting::Group(&group) })
+        work(Rank { index, count, backend, args, channel: HostChannel::Group(&group) })
     });
     let mut ours = match done {
         Ok(bytes) => bytes,

@@ -25,7 +25,7 @@ pub(super) struct Arena {
     pub backend: Backend,
     pub address: Address,
     pub location: Location,
-    /// How far its rank's host has got; see [`super::meeting`].
+    /// How far its rank's host has got; see [`super::shared_card`].
     pub ticket: AtomicU64,
     bytes: usize,
     /// The fingerprint of the ranks that may write it. Two groups would write the same rows.

@@ -4,14 +4,14 @@ use std::sync::Arc;
 
 use super::address::{Agreement, fingerprint, this_process};
 use super::arena::{Arena, Imported};
+use super::collective::CollectiveTransport;
 use super::geometry::Geometry;
-use super::meeting::Meeting;
 use super::memory::{Allocations, ArenaParts, Memory, SORT_BYTES_PER_BUCKET};
 use super::report::Report;
-use super::tunnel::Tunnel;
+use super::shared_card::SharedCardBarrier;
 use super::{Communicator, Exchange, ExchangeSpec, Holdings, Transport};
 use crate::limits::at_most;
-use crate::ops::{Address, Delivery, Peer, Stages};
+use crate::ops::{Address, Delivery, KernelSet, Peer};
 use crate::stream::Event;
 use crate::{Buffer, Error, Result, Stream};
 
@@ -42,8 +42,8 @@ impl Endpoint {
         let Geometry { slots, counted, .. } = geometry;
         let scratch = backend.ops.sort_scratch_bytes(spec.max_tokens * slots, counted);
         at_most("the backend's scratch for a sort", scratch, SORT_BYTES_PER_BUCKET * counted)?;
-        backend.ops.prepare(Stages::Tokens { logits: None })?;
-        backend.ops.prepare(Stages::Exchange)?;
+        backend.ops.prepare(KernelSet::Tokens { logits: None })?;
+        backend.ops.prepare(KernelSet::Exchange)?;
 
         let bytes = Memory::bytes(&geometry);
         let own = Arena::new(backend, bytes.arena, spec.transport == Transport::Processes)?;
@@ -61,8 +61,8 @@ impl Endpoint {
             memory: Memory::at(bases, &geometry, rank),
             report,
             planned: Event::new(backend)?,
-            meeting: Meeting::new(own.clone(), spec.ranks),
-            tunnel: None,
+            barrier: SharedCardBarrier::new(own.clone(), spec.ranks),
+            collective: None,
             lost: None,
             is_mid_step: false,
             is_capturing: false,
@@ -106,7 +106,7 @@ impl Endpoint {
             let base = if location.process == here {
                 let arena = Arena::join(members, peer, location.key, bytes)?;
                 backend.runtime().enable_peer(arena.backend.info())?;
-                exchange.meeting.consider(peer, &arena);
+                exchange.barrier.consider(peer, &arena);
                 exchange.holdings.arenas.push(arena.clone());
                 arena.address
             } else if geometry.spec.transport == Transport::Processes {
@@ -140,9 +140,9 @@ impl Exchange {
         }
         let Endpoint { mut exchange, address, .. } =
             Endpoint::allocate(stream, spec, communicator.rank())?;
-        let tunnel = Tunnel::new(communicator, &exchange.memory);
-        exchange.upload(exchange.memory.wiring.peers, tunnel.peers())?;
-        exchange.tunnel = Some(tunnel);
+        let collective = CollectiveTransport::new(communicator, &exchange.memory);
+        exchange.upload(exchange.memory.wiring.peers, collective.peers())?;
+        exchange.collective = Some(collective);
         let agreement = Agreement::new(&exchange.geometry, stream.backend().info().backend);
         let addresses = communicator.all_gather(stream, &address, spec.deadline)?;
         for (peer, theirs) in addresses.chunks(address.len()).enumerate() {

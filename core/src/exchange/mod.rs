@@ -3,27 +3,27 @@
 mod address;
 mod arena;
 mod arguments;
+mod collective;
 mod endpoint;
 mod geometry;
-mod meeting;
 mod memory;
 mod protocol;
 mod report;
 mod round;
+mod shared_card;
 mod spec;
 mod step;
-mod tunnel;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 pub use address::ADDRESS_BYTES;
 pub use arguments::{CombineInto, Dispatch};
+pub use collective::Communicator;
 pub use endpoint::Endpoint;
 pub use round::{Round, TokenBatch};
 pub use spec::{ExchangeSize, ExchangeSpec, Transport};
 pub use step::{Routes, Step};
-pub use tunnel::Communicator;
 
 use crate::ops::report as word;
 use crate::stream::Event;
@@ -40,8 +40,8 @@ pub struct Exchange {
     report: report::Report,
     /// Recorded once the device knows a step's rounds.
     planned: Event,
-    meeting: meeting::Meeting,
-    tunnel: Option<tunnel::Tunnel>,
+    barrier: shared_card::SharedCardBarrier,
+    collective: Option<collective::CollectiveTransport>,
     /// What ended the exchange, if the host saw it first.
     lost: Option<Error>,
     /// Whether peers expect more of the current step. A step can be forgotten instead of dropped.
@@ -95,10 +95,10 @@ impl Exchange {
     /// deadline over NCCL and RCCL too.
     pub fn synchronize(&mut self, stream: &Stream) -> Result<()> {
         self.admit(stream)?;
-        if let Some(tunnel) = &self.tunnel {
+        if let Some(collective) = &self.collective {
             // After a failure the stream may never finish.
             self.failure()?;
-            self.lost = tunnel.wait(stream, Phase::Returns).err();
+            self.lost = collective.wait(stream, Phase::Returns).err();
             self.failure()?;
         }
         stream.synchronize()?;
@@ -132,7 +132,7 @@ impl Exchange {
     pub fn waited_for(&self, peer: usize) -> Duration {
         let rate = self.workspace.stream().backend().ops.ticks_per_second();
         let ticks = self.report.word(peer.saturating_add(word::WAITS));
-        Duration::from_secs_f64(ticks as f64 / rate as f64) + self.meeting.waited_for(peer)
+        Duration::from_secs_f64(ticks as f64 / rate as f64) + self.barrier.waited_for(peer)
     }
 
     fn failure(&self) -> Result<()> {
@@ -147,12 +147,13 @@ impl Exchange {
 
 impl Drop for Exchange {
     fn drop(&mut self) {
-        self.meeting.leave();
+        self.barrier.leave();
         let stream = self.workspace.stream();
-        if let Some(tunnel) = &self.tunnel {
-            let _ = tunnel.wait(stream, Phase::Returns);
+        if let Some(collective) = &self.collective {
+            let _ = collective.wait(stream, Phase::Returns);
         }
-        let may_be_stuck = self.tunnel.as_ref().is_some_and(|tunnel| tunnel.may_be_stuck());
+        let may_be_stuck =
+            self.collective.as_ref().is_some_and(|collective| collective.may_be_stuck());
         // Work that may never end could still write our memory, and a leak is the lesser harm.
         if may_be_stuck || stream.synchronize().is_err() {
             [&mut self.workspace, &mut self.rows, &mut self.report.words]

@@ -1,4 +1,4 @@
-//! One rank's moves, on peer memory or through a tunnel. [`super::step`] puts them in order.
+//! One rank's moves, on either kind of transport. [`super::step`] puts them in order.
 //!
 //! # Safety
 //!
@@ -7,7 +7,7 @@
 
 use super::Exchange;
 use super::arguments::Outgoing;
-use super::tunnel::Tunnel;
+use super::collective::CollectiveTransport;
 use crate::fp8::Format;
 use crate::ops::{
     Assignments, Handshake, LayerTables, Matrix, PermuteCall, RanksCall, Scales, SendCall, SortCall,
@@ -91,8 +91,8 @@ impl Exchange {
 
     /// Tells every rank our counts, learns theirs, and plans the step and its first round.
     pub(super) unsafe fn swap_counts(&mut self, stream: &Stream, layer: LayerTables) -> Result<()> {
-        if let Some(tunnel) = &mut self.tunnel {
-            tunnel.carry_counts(stream)?;
+        if let Some(collective) = &mut self.collective {
+            collective.carry_counts(stream)?;
         }
         self.handshake(
             stream,
@@ -109,15 +109,15 @@ impl Exchange {
         waits: bool,
     ) -> Result<()> {
         let &Outgoing { assignments, weights, rows, scales, layer, .. } = outgoing;
-        if let Some(tunnel) = &self.tunnel {
-            tunnel.clear_outbox(stream)?;
+        if let Some(collective) = &self.collective {
+            collective.clear_outbox(stream)?;
         }
         if rows.rows > 0 {
             let call = SendCall { round, layer, assignments, weights, rows, scales };
             self.ops().send(stream.raw, &self.memory.wiring, &call)?;
         }
-        match &mut self.tunnel {
-            Some(tunnel) => tunnel.carry_records(stream, round),
+        match &mut self.collective {
+            Some(collective) => collective.carry_records(stream, round),
             None => self.handshake(
                 stream,
                 Handshake { phase: Phase::Rows, round, signals: true, waits, ..QUIET },
@@ -133,7 +133,7 @@ impl Exchange {
         round: usize,
         plans: Option<usize>,
     ) -> Result<()> {
-        if self.tunnel.is_some() && plans.is_none() {
+        if self.collective.is_some() && plans.is_none() {
             return Ok(());
         }
         self.handshake(stream, Handshake { phase, round, waits: true, plans, ..QUIET })
@@ -145,8 +145,8 @@ impl Exchange {
 
     pub(super) unsafe fn send_back(&mut self, stream: &Stream, round: usize) -> Result<()> {
         self.ops().send_back(stream.raw, &self.memory.wiring, self.arrived())?;
-        match &mut self.tunnel {
-            Some(tunnel) => tunnel.carry_returns(stream),
+        match &mut self.collective {
+            Some(collective) => collective.carry_returns(stream),
             None => self.handshake(
                 stream,
                 Handshake { phase: Phase::Returns, round, signals: true, ..QUIET },
@@ -161,14 +161,14 @@ impl Exchange {
             return;
         }
         self.lost = Some(self.failure().err().unwrap_or(cause));
-        if let Some(tunnel) = &self.tunnel {
+        if let Some(collective) = &self.collective {
             // Only here can a transfer that will never end be aborted, and the stream be freed.
-            let _ = tunnel.wait(stream, phase);
+            let _ = collective.wait(stream, phase);
         }
         let call = Handshake { phase, blames: Some(self.rank()), ..QUIET };
         // SAFETY: abandoning touches only our state and our flags, and fits anywhere in the order.
         let _ = unsafe { self.ops().handshake(stream.raw, &self.memory.wiring, &call) };
-        self.meeting.fail();
+        self.barrier.fail();
     }
 
     pub(super) fn ops(&self) -> &dyn crate::ops::Operations {
@@ -176,12 +176,12 @@ impl Exchange {
     }
 
     fn arrived(&self) -> Option<usize> {
-        self.tunnel.as_ref().map(Tunnel::arrived)
+        self.collective.as_ref().map(CollectiveTransport::arrived)
     }
 
     unsafe fn handshake(&mut self, stream: &Stream, call: Handshake) -> Result<()> {
         let wiring = self.memory.wiring;
-        if !self.meeting.is_needed() {
+        if !self.barrier.is_needed() {
             return self.ops().handshake(stream.raw, &wiring, &call);
         }
         if call.signals {
@@ -190,17 +190,17 @@ impl Exchange {
                 &wiring,
                 &Handshake { waits: false, plans: None, ..call },
             )?;
-            self.meeting.announce(call.round, call.phase);
+            self.barrier.announce(call.round, call.phase);
         }
         if call.waits {
-            let missing = self.meeting.wait(call.round, call.phase, wiring.deadline);
+            let missing = self.barrier.wait(call.round, call.phase, wiring.deadline);
             if missing.is_some() {
                 self.ops().handshake(
                     stream.raw,
                     &wiring,
                     &Handshake { phase: call.phase, blames: missing, ..QUIET },
                 )?;
-                self.meeting.fail();
+                self.barrier.fail();
             }
             self.ops().handshake(stream.raw, &wiring, &Handshake { signals: false, ..call })?;
         }

@@ -55,7 +55,7 @@ impl<'a> Step<'a> {
         let is_capturing = stream.is_capturing()?;
         let rounds = rounds_unasked(exchange, dispatch.may_wait && !is_capturing)?;
         if is_capturing {
-            exchange.meeting.leave();
+            exchange.barrier.leave();
         }
 
         (exchange.is_mid_step, exchange.is_capturing) = (true, is_capturing);
@@ -172,7 +172,7 @@ impl<'a> Step<'a> {
     fn finish(&mut self) {
         let exchange = self.exchange();
         exchange.is_mid_step = false;
-        exchange.meeting.end_step();
+        exchange.barrier.end_step();
     }
 }
 

@@ -5,7 +5,7 @@ use super::{ExpertBatch, Experts};
 use crate::limits::{
     MAX_EXPERTS, MAX_HIDDEN, MAX_ROWS, MAX_SHARED_EXPERTS, at_most, hidden_size, positive,
 };
-use crate::ops::{MlpCall, MlpEntry, MlpShape, Segments, Stages};
+use crate::ops::{KernelSet, MlpCall, MlpEntry, MlpShape, Segments};
 use crate::stage::check::scratch_bytes;
 use crate::{Buffer, DType, Error, Result, Stream, View, ViewMut, lock};
 
@@ -109,7 +109,7 @@ impl<'w> GatedMlp<'w> {
         }
         let entries = experts.iter().map(|expert| expert.entry(stream, &shape));
         let entries = entries.collect::<Result<Vec<_>>>()?;
-        stream.backend.ops.prepare(Stages::GatedMlp)?;
+        stream.backend.ops.prepare(KernelSet::GatedMlp)?;
         Ok(Self {
             shape,
             table: Buffer::from_slice::<u8>(stream, bytemuck::cast_slice(&entries))?,

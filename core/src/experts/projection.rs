@@ -1,5 +1,5 @@
 use crate::limits::{MAX_HIDDEN, MAX_ROWS, at_most, hidden_size, positive};
-use crate::ops::{ProjectCall, Stages};
+use crate::ops::{KernelSet, ProjectCall};
 use crate::{Backend, DType, Result, Stream, View, ViewMut};
 
 /// The gate's linear layer: from tokens to f32 logits.
@@ -19,7 +19,7 @@ impl<'w> Projection<'w> {
         hidden_size(weight.cols())?;
         positive("rows of weight", weight.rows())?;
         at_most("the number of a projection's outputs", weight.rows(), MAX_HIDDEN)?;
-        backend.ops.prepare(Stages::Projection)?;
+        backend.ops.prepare(KernelSet::Projection)?;
         Ok(Self { backend: backend.clone(), weight, bias: None })
     }
 

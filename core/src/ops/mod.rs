@@ -36,7 +36,7 @@ pub trait Operations:
     fn runtime(&self) -> &dyn Runtime;
 
     /// Loads whatever the stages can launch.
-    fn prepare(&self, _stages: Stages) -> Result<()> {
+    fn prepare(&self, _set: KernelSet) -> Result<()> {
         Ok(())
     }
 
@@ -56,7 +56,7 @@ pub trait Operations:
 
 /// What a plan will run.
 #[derive(Clone, Copy, Debug)]
-pub enum Stages {
+pub enum KernelSet {
     /// Sort, permute and combine, and routing among this many logits if there is a router.
     Tokens {
         /// Logits of one token.

@@ -12,7 +12,7 @@ pub use route::RouteInput;
 pub use sort::Sort;
 
 use crate::limits::{MAX_ROWS, at_most};
-use crate::ops::{Assignments, Stages};
+use crate::ops::{Assignments, KernelSet};
 use crate::{Backend, DType, Error, Result, Spec, Stream, View, ViewMut};
 
 /// The stages of one model's MoE layers on one backend.
@@ -30,7 +30,7 @@ impl Moe {
     /// Checks `spec` and loads every kernel that its stages can launch.
     pub fn plan(backend: &Backend, spec: &Spec) -> Result<Self> {
         let spec = spec.validated()?;
-        backend.ops.prepare(Stages::Tokens { logits: spec.router.map(|_| spec.logits()) })?;
+        backend.ops.prepare(KernelSet::Tokens { logits: spec.router.map(|_| spec.logits()) })?;
         Ok(Self { backend: backend.clone(), spec })
     }
 

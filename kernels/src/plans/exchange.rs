@@ -4,7 +4,7 @@ use moeity_core::ops::{
 use moeity_core::{Phase, Result};
 
 use super::rows::{THREADS, columns_of, is_aligned};
-use super::{Gpu, Grid};
+use super::{Grid, Launcher};
 use crate::Kernel;
 use crate::arguments::{HandshakeArgs, InboxArgs, RanksArgs, RowIndex, ScaleRows, SendArgs};
 use crate::constants::{NONE, SCAN_SPARE, TRIP_BYTES};
@@ -32,7 +32,7 @@ fn row_index(wiring: &Wiring) -> RowIndex {
     }
 }
 
-impl Gpu {
+impl Launcher {
     /// The arguments and the grid of a kernel that moves each record's `rows`.
     fn plan_inbox(
         &self,
@@ -67,7 +67,7 @@ impl Gpu {
     }
 }
 
-impl AllToAll for Gpu {
+impl AllToAll for Launcher {
     fn ticks_per_second(&self) -> u64 {
         self.device.clock_rate()
     }

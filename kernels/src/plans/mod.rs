@@ -10,7 +10,7 @@ mod timeline;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use moeity_core::ops::timeline::MarkCall;
-use moeity_core::ops::{Operations, RawStream, Runtime, Stages};
+use moeity_core::ops::{KernelSet, Operations, RawStream, Runtime};
 use moeity_core::{Backend, Result};
 
 use crate::twin::Twin;
@@ -18,7 +18,7 @@ use crate::{Device, Kernel, Launch};
 
 /// The backend that runs every operation on `device`.
 pub fn backend(device: impl Device) -> Backend {
-    Backend::new(Gpu {
+    Backend::new(Launcher {
         lanes: device.lanes() as usize,
         processors: device.info().processors.max(1),
         launches: AtomicU64::new(0),
@@ -26,7 +26,7 @@ pub fn backend(device: impl Device) -> Backend {
     })
 }
 
-struct Gpu {
+struct Launcher {
     device: Box<dyn Device>,
     lanes: usize,
     processors: usize,
@@ -44,7 +44,7 @@ struct Grid {
 #[repr(align(8))]
 struct ArgumentBytes([u8; 1024]);
 
-impl Gpu {
+impl Launcher {
     /// # Safety
     ///
     /// As for [`Device::launch`].
@@ -71,22 +71,22 @@ impl Gpu {
     }
 }
 
-impl Operations for Gpu {
+impl Operations for Launcher {
     fn runtime(&self) -> &dyn Runtime {
         &*self.device
     }
 
-    fn prepare(&self, stages: Stages) -> Result<()> {
+    fn prepare(&self, set: KernelSet) -> Result<()> {
         use Kernel::*;
-        let kernels = match stages {
-            Stages::Tokens { logits } => {
+        let kernels = match set {
+            KernelSet::Tokens { logits } => {
                 let router = logits.map(route::kernel_for);
                 router.into_iter().chain([Count, Sort, Permute, Quantize, Combine]).collect()
             }
-            Stages::Projection => vec![Project],
-            Stages::GatedMlp => vec![GateAndUp, Down],
-            Stages::Exchange => vec![FindRanks, Handshake, Send, Receive, SendBack],
-            Stages::Timeline => vec![Mark],
+            KernelSet::Projection => vec![Project],
+            KernelSet::GatedMlp => vec![GateAndUp, Down],
+            KernelSet::Exchange => vec![FindRanks, Handshake, Send, Receive, SendBack],
+            KernelSet::Timeline => vec![Mark],
         };
         self.device.load(&kernels)
     }

@@ -1,7 +1,7 @@
 use moeity_core::ops::{Matrix, MlpCall, MlpShape, Multiplying, ProjectCall, RawStream};
 use moeity_core::{DType, Result};
 
-use super::{Gpu, Grid};
+use super::{Grid, Launcher};
 use crate::Kernel;
 use crate::arguments::{MlpArgs, ProjectArgs};
 use crate::constants::{TEAM, TILE_ROWS, type_code};
@@ -10,7 +10,7 @@ const THREADS: usize = 256;
 /// About what is resident. More would only repeat the walk over the experts.
 const BLOCKS_PER_PROCESSOR: usize = 4;
 
-impl Gpu {
+impl Launcher {
     /// A grid for at most `items` products of a pair of weight rows and a tile of input rows.
     fn grid_for_products(&self, items: usize) -> Grid {
         let blocks = items.div_ceil(THREADS / TEAM).min(self.processors * BLOCKS_PER_PROCESSOR);
@@ -18,7 +18,7 @@ impl Gpu {
     }
 }
 
-impl Multiplying for Gpu {
+impl Multiplying for Launcher {
     unsafe fn project(&self, stream: RawStream, call: &ProjectCall) -> Result<()> {
         let argument = ProjectArgs {
             input: call.input.into(),

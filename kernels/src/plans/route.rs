@@ -1,7 +1,7 @@
 use moeity_core::ops::{RawStream, RouteCall, Routing, SortCall, Sorting};
 use moeity_core::{Result, Score};
 
-use super::{Gpu, Grid};
+use super::{Grid, Launcher};
 use crate::Kernel;
 use crate::arguments::RouteArgs;
 use crate::constants::{NONE, TEAM, score_code};
@@ -22,7 +22,7 @@ pub(super) fn kernel_for(experts: usize) -> Kernel {
     }
 }
 
-impl Gpu {
+impl Launcher {
     /// # Safety
     ///
     /// As for [`Routing::route_and_sort`].
@@ -57,7 +57,7 @@ impl Gpu {
     }
 }
 
-impl Routing for Gpu {
+impl Routing for Launcher {
     unsafe fn route(&self, stream: RawStream, call: &RouteCall) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe { self.launch_route(stream, call, None) }

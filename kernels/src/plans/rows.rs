@@ -2,7 +2,7 @@ use moeity_core::Result;
 use moeity_core::fp8::Format;
 use moeity_core::ops::{CombineCall, Matrix, PermuteCall, Permuting, RawStream, Scales};
 
-use super::{Gpu, Grid};
+use super::{Grid, Launcher};
 use crate::Kernel;
 use crate::arguments::{CombineArgs, Fp8, PermuteArgs, ScaleRows, Tiling};
 use crate::constants::{COPY_DEPTH, ITEM_BYTES, NONE, type_code};
@@ -24,7 +24,7 @@ pub(super) fn is_aligned(matrix: &Matrix) -> bool {
     matrix.address.0.is_multiple_of(16) && stride.is_multiple_of(16)
 }
 
-impl Gpu {
+impl Launcher {
     /// Shares a matrix among waves, whose lanes take `pass` columns at a time. A few rows are cut
     /// finely, to use the whole device; many are not, since each piece looks its row up again.
     pub(super) fn tile(&self, rows: usize, columns: usize, pass: usize) -> (Tiling, Grid) {
@@ -45,7 +45,7 @@ impl Gpu {
     }
 }
 
-impl Permuting for Gpu {
+impl Permuting for Launcher {
     unsafe fn permute(&self, stream: RawStream, call: &PermuteCall) -> Result<()> {
         let &PermuteCall { input, output, positions, .. } = call;
         let (kernel, (columns, pass, whole)) = match call.scales {

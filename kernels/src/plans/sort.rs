@@ -1,7 +1,7 @@
 use moeity_core::Result;
 use moeity_core::ops::{RawStream, SortCall, Sorting};
 
-use super::{Gpu, Grid};
+use super::{Grid, Launcher};
 use crate::Kernel;
 use crate::arguments::{RowIndex, SortArgs};
 use crate::catalog::SHARED_LIMIT;
@@ -18,7 +18,7 @@ fn blocks_for(assignments: usize) -> usize {
     assignments.div_ceil(BLOCK_RUN).clamp(1, MAX_BLOCKS)
 }
 
-impl Gpu {
+impl Launcher {
     /// The arguments of a sort by `blocks` blocks of `threads`, and the grid with its shared memory.
     pub(super) fn plan_sort(
         &self,
@@ -69,7 +69,7 @@ impl Gpu {
     }
 }
 
-impl Sorting for Gpu {
+impl Sorting for Launcher {
     fn sort_scratch_bytes(&self, assignments: usize, experts: usize) -> usize {
         match blocks_for(assignments) {
             1 => 0,

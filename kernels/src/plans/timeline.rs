@@ -2,12 +2,12 @@ use moeity_core::Result;
 use moeity_core::ops::RawStream;
 use moeity_core::ops::timeline::MarkCall;
 
-use super::{Gpu, Grid};
+use super::{Grid, Launcher};
 use crate::Kernel;
 use crate::arguments::MarkArgs;
 use crate::twin::Pointer;
 
-impl Gpu {
+impl Launcher {
     /// # Safety
     ///
     /// As for [`moeity_core::ops::Operations::mark`].

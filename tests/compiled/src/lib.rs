@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::process::Command;
 
 pub use checks::{Assumed, Check, Compiled};
-use moeity_compile::{Offline, Target, Vendor};
+use moeity_gpu::{Offline, Target, Vendor};
 use moeity_image::Image;
 
 /// The error is for a person to read.

@@ -3,8 +3,8 @@
 use std::process::ExitCode;
 use std::thread::available_parallelism;
 
-use moeity_compile::{Images, Target, in_parallel};
 use moeity_compiled::{Compiled, Result, Toolchain};
+use moeity_gpu::{Images, Target, in_parallel};
 use moeity_image::Limits;
 use moeity_kernels::Kernel;
 

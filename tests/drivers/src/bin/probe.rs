@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use std::time::Instant;
 use std::{env, fs};
 
-use moeity_compile::{Images, Vendor};
+use moeity_gpu::{Images, Vendor};
 use moeity_kernels::Kernel;
 
 const USAGE: &str = "usage: probe open cuda|rocm
@@ -20,7 +20,7 @@ fn main() -> ExitCode {
     let done = match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["open", "cuda"] => open(moeity::backend::cuda),
         ["open", "rocm"] => open(moeity::backend::rocm),
-        ["nccl"] => moeity_nccl::version(Vendor::Nvidia)
+        ["nccl"] => moeity_gpu::nccl::version(Vendor::Nvidia)
             .map(|version| println!("{version}"))
             .map_err(Into::into),
         ["images", card, major, directory, ref names @ ..] => images(card, major, directory, names),

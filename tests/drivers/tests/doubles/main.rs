@@ -12,8 +12,8 @@ use moeity::{
     Backend, Buffer, Forward, GatedMlp, Layer, MlpWeights, Projection, Result, Router, Spec,
     Stream, View, ViewMut,
 };
-use moeity_compile::SharedLibrary;
 use moeity_double_model::Census;
+use moeity_gpu::SharedLibrary;
 
 struct Double {
     is_cuda: bool,

@@ -1,8 +1,8 @@
 //! The doubles refuse what the real drivers refuse or leave undefined.
 
 use moeity::{Error, Layout, Moe, Sort};
-use moeity_compile::{Images, Target};
 use moeity_double_model::Status;
+use moeity_gpu::{Images, Target};
 use moeity_kernels::Kernel;
 
 use crate::*;

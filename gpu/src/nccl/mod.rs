@@ -1,4 +1,4 @@
-//! NCCL and RCCL as a transport, loaded at run time. Engines use it through the crate `moeity`.
+//! NCCL and RCCL as a transport, loaded at run time.
 
 mod api;
 
@@ -7,12 +7,12 @@ use std::sync::mpsc;
 use std::thread;
 use std::time::Duration;
 
-pub use moeity_compile::Vendor;
 use moeity_core::host::flags::Backoff;
 use moeity_core::ops::{Collective, RawStream, Transfer, Wait};
 use moeity_core::{Backend, Communicator, Error, Result, Stream};
 
-use crate::api::{Api, IN_PROGRESS, Pointer, UINT8, UniqueId, call};
+use self::api::{Api, IN_PROGRESS, Pointer, UINT8, UniqueId, call};
+use crate::Vendor;
 
 /// The size of an `ncclUniqueId`.
 pub const ID_BYTES: usize = 128;

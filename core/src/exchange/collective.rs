@@ -99,7 +99,7 @@ struct Traffic {
 
 /// Its methods are called in the order of the protocol, on a stream that admits the exchange.
 #[derive(Debug)]
-pub(super) struct Tunnel {
+pub(super) struct CollectiveTransport {
     communicator: Communicator,
     memory: Memory,
     traffic: Vec<Traffic>,
@@ -109,7 +109,7 @@ pub(super) struct Tunnel {
     transfers: Vec<Transfer>,
 }
 
-impl Tunnel {
+impl CollectiveTransport {
     pub fn new(communicator: &Communicator, memory: &Memory) -> Self {
         let Wiring { ranks, max_tokens, padded_returns, delivery, .. } = memory.wiring;
         let records = if delivery == Delivery::Padded { max_tokens } else { 0 };

@@ -3,7 +3,7 @@
 use std::ffi::{c_char, c_int};
 use std::sync::OnceLock;
 
-use moeity_compile::{SharedLibrary, Vendor, Wanted, text_of};
+use crate::{SharedLibrary, Vendor, Wanted, text_of};
 use moeity_core::{Backend, Error, Result};
 
 pub const IN_PROGRESS: c_int = 7;
@@ -16,7 +16,7 @@ pub type Pointer = usize;
 
 #[derive(Clone, Copy)]
 #[repr(C)]
-pub struct UniqueId(pub [u8; crate::ID_BYTES]);
+pub struct UniqueId(pub [u8; super::ID_BYTES]);
 
 macro_rules! functions {
     ($($name:ident($($argument:ty),*);)*) => {

@@ -3,7 +3,7 @@ use std::thread::available_parallelism;
 use moeity_core::{Error, Result};
 use moeity_kernels::Kernel;
 
-use crate::rtc::Compiler;
+use super::rtc::Compiler;
 use crate::{Target, in_parallel};
 
 /// Every kernel's image for one target, built ahead of time.

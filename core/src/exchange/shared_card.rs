@@ -20,7 +20,7 @@ const STEP_SHIFT: u32 = 24;
 const LAST_IN_STEP: u64 = (1 << STEP_SHIFT) - 1;
 
 #[derive(Debug)]
-pub(super) struct Meeting {
+pub(super) struct SharedCardBarrier {
     own: Arc<Arena>,
     /// The other ranks on our device. Empty once we have left.
     neighbours: Vec<(usize, Arc<Arena>)>,
@@ -29,7 +29,7 @@ pub(super) struct Meeting {
     step: u64,
 }
 
-impl Meeting {
+impl SharedCardBarrier {
     pub fn new(own: Arc<Arena>, ranks: usize) -> Self {
         Self { own, neighbours: Vec::new(), waited: vec![Duration::ZERO; ranks], step: 0 }
     }

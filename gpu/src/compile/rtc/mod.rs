@@ -13,8 +13,8 @@ use std::sync::OnceLock;
 
 use moeity_core::Result;
 
-use crate::cache::Cache;
-use crate::flags::flags;
+use super::cache::Cache;
+use super::flags::flags;
 use crate::{Target, Vendor};
 
 /// A loaded NVRTC or hiprtc.

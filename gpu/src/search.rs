@@ -244,7 +244,7 @@ fn unique(paths: impl IntoIterator<Item = PathBuf>) -> Vec<PathBuf> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::rtc::{hiprtc::HIPRTC, nvrtc::NVRTC};
+    use crate::compile::rtc::{hiprtc::HIPRTC, nvrtc::NVRTC};
 
     /// Searches a tree of empty files. Variables and results are relative to its root.
     fn search(

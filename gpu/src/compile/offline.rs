@@ -8,7 +8,7 @@ use moeity_core::{Error, Result};
 use moeity_kernels::Kernel;
 use tempfile::TempDir;
 
-use crate::flags::{deny_warnings, flags};
+use super::flags::{deny_warnings, flags};
 use crate::search::{Places, expand, name_of, numbers, toolkit_variables};
 use crate::{Target, Vendor};
 
