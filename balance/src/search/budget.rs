@@ -1,7 +1,7 @@
 //! Sharing moves among layers.
 
-use super::path::Point;
-use super::{Options, Row};
+use super::layer::Row;
+use super::path::{Options, Point};
 
 #[derive(Clone, Copy)]
 pub(crate) enum Goal {

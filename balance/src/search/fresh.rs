@@ -1,7 +1,10 @@
 //! One layer's plan from nothing.
 
-use super::layer::CLOSE;
-use super::{Descent, Layer, Pool, Row, VACANT, fill, groups, replica_counts};
+use super::descent::Descent;
+use super::greedy::replica_counts;
+use super::groups;
+use super::layer::{CLOSE, Layer, Pool, Row};
+use super::pack::{VACANT, fill};
 
 /// Pairs of slots examined to polish a layer: about a dozen steps for DeepSeek-V3.
 const POLISH_PAIRS: usize = 24_000;

@@ -4,8 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::collections::binary_heap::PeekMut;
 
-use super::layer::Key;
-use super::{Layer, Pool, groups, largest};
+use super::layer::{Key, Layer, Pool, largest};
 
 /// Gives each spare slot of a pool to the expert with the highest load a replica, up to `most`
 /// replicas. Slots that are left then stay uncounted.
@@ -30,9 +29,15 @@ pub(crate) fn replica_counts(layer: &Layer, pools: &[Pool], most: usize) -> Vec<
     counts
 }
 
+/// The pools of the greedy method.
+pub(super) fn greedy_pools(layer: &Layer) -> Vec<Pool> {
+    let Some(groups) = layer.groups else { return layer.pools.clone() };
+    layer.pools_for(&pack_evenly(&layer.group_loads(groups), layer.topology.nodes()).0)
+}
+
 /// The peak of the greedy method's plan, which may have an expert twice on a rank.
 pub(crate) fn greedy_peak(layer: &Layer) -> f64 {
-    let pools = groups::greedy_pools(layer);
+    let pools = greedy_pools(layer);
     let counts = replica_counts(layer, &pools, usize::MAX);
     let shares = layer.shares(&counts);
     let peak = |pool: &Pool| {

@@ -1,17 +1,11 @@
 //! Which node each group of experts lives on: its *home*.
 
-use super::greedy::pack_evenly;
+use super::greedy::{greedy_pools, pack_evenly};
+use super::layer::{Layer, Pool, largest};
 use super::moves::match_greedily;
-use super::{Layer, Pool, largest};
 
 /// Twelve groups go on four nodes in 15,400 ways, few of which the search visits.
 const MOST_GROUPS_SEARCHED: usize = 12;
-
-/// The pools of the greedy method.
-pub(super) fn greedy_pools(layer: &Layer) -> Vec<Pool> {
-    let Some(groups) = layer.groups else { return layer.pools.clone() };
-    layer.pools_for(&pack_evenly(&layer.group_loads(groups), layer.topology.nodes()).0)
-}
 
 /// The pools to plan in. Those that balance the nodes best can be worse for the ranks.
 pub(super) fn fresh_pools(layer: &Layer) -> Vec<Vec<Pool>> {

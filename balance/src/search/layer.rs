@@ -4,8 +4,6 @@ use std::ops::Range;
 
 use moeity_core::Topology;
 
-use super::{groups, replica_counts};
-
 /// The expert in each slot of one layer.
 pub(crate) type Row = Vec<u32>;
 
@@ -32,29 +30,6 @@ pub(crate) struct Pool {
 }
 
 impl Layer {
-    pub fn new(topology: Topology, groups: Option<usize>, load: &[f64]) -> Self {
-        let (most, ranks) = (largest(load), topology.ranks());
-        let mut weights = load.to_vec();
-        if most > 0.0 {
-            // In two steps, since the sum of finite loads need not be finite.
-            weights.iter_mut().for_each(|weight| *weight /= most);
-            let scale = ranks as f64 / weights.iter().sum::<f64>();
-            weights.iter_mut().for_each(|weight| *weight *= scale);
-        }
-        let pools = vec![Pool { ranks: 0..ranks, experts: (0..load.len() as u32).collect() }];
-        let mut layer =
-            Self { topology, groups, weights, has_load: most > 0.0, pools, lower_bound: 1.0 };
-        // Some rank holds the largest replica, which no choice of counts makes smaller than this.
-        let counts = replica_counts(&layer, &layer.pools, ranks);
-        layer.lower_bound = largest(&layer.shares(&counts)).max(1.0);
-        if let Some(groups) = groups {
-            let (homes, bound) = groups::balanced(&layer.group_loads(groups), topology.nodes());
-            layer.pools = layer.pools_for(&homes);
-            layer.lower_bound = layer.lower_bound.max(bound / topology.ranks_per_node() as f64);
-        }
-        layer
-    }
-
     /// The peak below which nothing is worth a move or a step.
     pub fn floor(&self) -> f64 {
         self.lower_bound * CLOSE

@@ -13,12 +13,13 @@ mod moves;
 mod pack;
 mod path;
 mod repair;
+mod setup;
 
 pub(crate) use budget::{Goal, choose};
 pub(crate) use descent::Descent;
 pub(crate) use fresh::fresh;
 pub(crate) use greedy::{greedy_peak, replica_counts};
-pub(crate) use layer::{Layer, Pool, Row, imbalance, largest, mean};
+pub(crate) use layer::{Layer, Row, imbalance, largest, mean};
 pub(crate) use moves::keep_slots;
 pub(crate) use pack::{VACANT, fill};
 pub(crate) use path::Options;

@@ -2,7 +2,8 @@
 
 use std::cmp::Reverse;
 
-use super::{Layer, Row, VACANT};
+use super::layer::{Layer, Row};
+use super::pack::VACANT;
 
 /// Reorders each rank of `row` so that what it had in `old` stays in its slot. Returns the moves:
 /// the pairs of a rank and an expert that are new.

@@ -4,8 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::collections::binary_heap::PeekMut;
 
-use super::layer::Key;
-use super::{Layer, Pool, Row};
+use super::layer::{Key, Layer, Pool, Row};
 
 /// A slot that holds nothing yet.
 pub(crate) const VACANT: u32 = u32::MAX;

@@ -1,6 +1,8 @@
 //! The rows that one layer could end with, each with its moves and its peak.
 
-use super::{Descent, Layer, Row, keep_slots};
+use super::descent::Descent;
+use super::layer::{Layer, Row};
+use super::moves::keep_slots;
 
 /// Pairs of slots that one descent may examine.
 const DESCENT_PAIRS: usize = 1 << 24;

@@ -1,12 +1,14 @@
 //! Replanning: the ways to repair each layer, from the cheapest to a fresh plan.
 
+use super::budget::{Goal, choose};
+use super::descent::Descent;
 use super::fresh::fresh_in;
+use super::greedy::{greedy_peak, replica_counts};
+use super::groups;
+use super::layer::{Layer, Pool, Row, imbalance, mean};
 use super::moves::keep_ranks;
-use super::pack::vacate;
-use super::{
-    Descent, Goal, Layer, Options, Pool, Row, choose, fill, greedy_peak, groups, imbalance, mean,
-    replica_counts,
-};
+use super::pack::{fill, vacate};
+use super::path::Options;
 
 /// Just inside 1%, since the engines' own greedy plans round and break ties differently.
 pub(crate) const TOLERANCE: f64 = 1.0095;

@@ -2,7 +2,10 @@
 
 use std::ops::Range;
 
-use super::{Descent, NOISE, REFETCH, Replicas};
+use super::state::{Descent, REFETCH, Replicas};
+
+/// Gains below this are rounding.
+pub(super) const NOISE: f64 = 1e-9;
 
 pub(super) enum Step {
     /// Each slot takes the expert of the next, and the last that of the first.
