@@ -4,6 +4,9 @@ use std::path::{Path, PathBuf};
 /// The result of every fallible call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
+/// Continues a sentence that starts with a file's name.
+pub(crate) type Reason = String;
+
 /// What went wrong, and with which file or model.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]

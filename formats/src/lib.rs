@@ -22,6 +22,7 @@ mod number;
 mod output;
 mod placement;
 mod recording;
+mod table;
 mod tensor;
 mod tensor_file;
 mod torch;

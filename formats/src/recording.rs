@@ -8,7 +8,7 @@ use moeity_core::{Counts, Pass, PassKind, Recording, TokenRoutes};
 use safetensors::Dtype;
 use safetensors::tensor::TensorInfo;
 
-use crate::document::{MAX_TABLE, Table};
+use crate::table::{MAX_TABLE, Table};
 use crate::{Error, OutputFile, Result, TensorFile, tensor_file};
 
 const IN_MEMORY: &str = "the recording";

@@ -6,7 +6,7 @@ use serde::Deserializer;
 use serde::de::{Error, MapAccess, SeqAccess, Visitor};
 use serde_json::value::RawValue;
 
-use super::Reason;
+use crate::error::Reason;
 
 const MAX_KEYS: usize = 1 << 16;
 

@@ -1,6 +1,4 @@
 //! JSON, YAML and `torch.save` files, seen alike: keys, lists, numbers and tables of numbers.
-//!
-//! A [`Reason`] continues a sentence that starts with the file's name.
 
 mod json;
 mod yaml;
@@ -11,25 +9,10 @@ use std::path::Path;
 
 use serde_json::value::RawValue;
 
-use crate::error::impostor;
+use crate::error::{Reason, impostor};
+use crate::table::{MAX_TABLE, Table, TableVisitor};
 use crate::torch::{self, Archive};
 use crate::{Error, Result};
-
-pub(crate) type Reason = String;
-
-/// Numbers in one table: twice the largest placement.
-pub(crate) const MAX_TABLE: usize = 1 << 23;
-
-/// Rows of numbers, all of one length.
-#[derive(Clone, Default)]
-pub(crate) struct Table {
-    pub rows: usize,
-    pub cols: usize,
-    pub values: Vec<f64>,
-}
-
-/// Gets each table of a stack in turn.
-pub(crate) type TableVisitor<'a> = &'a mut dyn FnMut(&Table) -> Result<(), Reason>;
 
 pub(crate) enum Document {
     Json(Box<RawValue>),

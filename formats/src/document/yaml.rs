@@ -1,6 +1,6 @@
 use serde_json::value::{RawValue, to_raw_value};
 
-use super::Reason;
+use crate::error::Reason;
 
 /// Values in a file, with aliases expanded: four times 128 layers of 4,096 slots.
 const MAX_VALUES: usize = 1 << 21;

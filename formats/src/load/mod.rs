@@ -9,7 +9,8 @@ use std::path::{Path, PathBuf};
 
 use moeity_balance::Load;
 
-use crate::document::{Document, Table, first_bytes, is_safetensors};
+use crate::document::{Document, first_bytes, is_safetensors};
+use crate::table::Table;
 use crate::{Error, ModelConfig, OutputFile, Result, TensorFile, recording};
 
 /// A kind of file that holds load.

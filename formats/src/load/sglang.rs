@@ -3,8 +3,10 @@
 use moeity_core::limits::{MAX_EXPERT_SLOTS, MAX_LAYERS};
 
 use super::LoadFormat;
-use crate::document::{Node, Reason, Table};
+use crate::document::Node;
+use crate::error::Reason;
 use crate::number::index;
+use crate::table::Table;
 
 const LOGICAL: &str = "logical_count";
 const PHYSICAL: &str = "global_physical_count";

@@ -4,8 +4,9 @@ use std::path::Path;
 
 use moeity_core::limits::{MAX_EXPERT_SLOTS, MAX_LAYERS};
 
-use crate::document::{Document, Table};
+use crate::document::Document;
 use crate::number::{index, widen};
+use crate::table::Table;
 use crate::{Error, Result, TensorFile};
 
 pub(super) const META: &str = "meta_info.json";

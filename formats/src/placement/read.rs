@@ -2,7 +2,8 @@
 
 use moeity_core::limits::MAX_LAYERS;
 
-use crate::document::{Node, Reason};
+use crate::document::Node;
+use crate::error::Reason;
 use crate::number::index;
 
 const SGLANG: [&str; 2] = ["physical_to_logical_map", "last_physical_to_logical_map"];

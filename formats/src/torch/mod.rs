@@ -10,7 +10,8 @@ use std::path::Path;
 
 use zip::ZipArchive;
 
-use crate::document::{MAX_TABLE, Reason, Table, TableVisitor};
+use crate::error::Reason;
+use crate::table::{MAX_TABLE, Table, TableVisitor};
 pub(crate) use pickle::Value;
 use pickle::{Object, Pickle};
 use tensor::View;

@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 use std::io::Read;
 
-use crate::document::Reason;
+use crate::error::Reason;
 
 /// Each leaves at most 16 bytes behind. A 2 GB dump of tokens has about 2 million.
 const MAX_INSTRUCTIONS: usize = 1 << 24;
