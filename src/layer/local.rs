@@ -3,11 +3,12 @@
 use moeity_core::limits::MAX_HIDDEN;
 use moeity_core::sizes::at_most;
 use moeity_core::{
-    Buffer, Combine, DType, Error, ExpertBatch, Experts, Layout, Moe, Permute, Result, RouteInput,
-    RowIndex, Shape, Sort, Stream, ViewMut,
+    Buffer, Combine, DType, Error, ExpertBatch, Experts, Layout, Moe, Permute, Result, RowIndex,
+    Shape, Sort, Stream,
 };
 
-use super::{Forward, Stage};
+use super::forward::{Forward, Stage};
+use super::workspace::{SortViews, TokenViews};
 
 #[derive(Debug)]
 pub struct Local {
@@ -26,7 +27,7 @@ impl Local {
             });
         }
         at_most("the hidden size", hidden, MAX_HIDDEN)?;
-        let bytes = Buffer::bytes_for(&shapes(moe, layout, largest)?);
+        let bytes = SortViews::bytes(moe, layout, largest)?;
         Ok(Self { layout, workspace: Buffer::new(stream, bytes)? })
     }
 
@@ -35,71 +36,69 @@ impl Local {
         stream: &Stream,
         moe: &Moe,
         pass: &mut Forward<'_, '_>,
-        routing: &RouteInput<'_>,
-        [mut ids, mut weights, shared, gate]: [ViewMut<'_>; 4],
+        views: TokenViews<'_>,
         experts: &mut dyn Experts,
     ) -> Result<()> {
+        let TokenViews { mut ids, mut weights, logits, shared, shared_gate } = views;
+        let routing = pass.routing(stream, logits)?;
         // The shares are all-reduced, which would count an identity expert on every device.
         if moe.spec().local_experts.is_some() && moe.spec().identity_experts > 0 {
             return Err(Error::invalid("local_experts", "and identity experts need Moe::combine"));
         }
         let (layout, input) = (self.layout, pass.input);
-        let [
-            mut rows,
-            mut positions,
-            mut counts,
-            mut offsets,
-            mut indices,
-            mut row_experts,
-            mut blocks,
-            mut row_weights,
-            mut total,
-            scratch,
-        ] = self.workspace.split(shapes(
-            moe,
-            layout,
-            (input.dtype(), input.rows(), input.cols()),
-        )?)?;
+        let shape = (input.dtype(), input.rows(), input.cols());
+        let mut sorted = SortViews::split(&mut self.workspace, moe, layout, shape)?;
         let has_blocks = layout.block_size().is_some();
         let sort = Sort::new(layout)
-            .positions(positions.reborrow())
-            .counts(counts.reborrow())
-            .offsets(offsets.reborrow())
-            .indices(indices.reborrow())
-            .row_experts(row_experts.reborrow())
-            .row_weights(row_weights.reborrow())
-            .total(total.reborrow())
-            .scratch(scratch);
-        let sort =
-            has_blocks.then(|| blocks.reborrow()).into_iter().fold(sort, Sort::block_experts);
+            .positions(sorted.positions.reborrow())
+            .counts(sorted.counts.reborrow())
+            .offsets(sorted.offsets.reborrow())
+            .indices(sorted.indices.reborrow())
+            .row_experts(sorted.row_experts.reborrow())
+            .row_weights(sorted.row_weights.reborrow())
+            .total(sorted.total.reborrow())
+            .scratch(sorted.scratch);
+        let sort = has_blocks
+            .then(|| sorted.block_experts.reborrow())
+            .into_iter()
+            .fold(sort, Sort::block_experts);
         let sort = pass.expert_map.into_iter().fold(sort, Sort::expert_map);
         let sort =
             pass.replicas.into_iter().fold(sort, |sort, (all, layer)| sort.replicas(all, layer));
         let sort = pass.record.into_iter().fold(sort, Sort::record);
         let sort = pass.status.into_iter().fold(sort, Sort::status);
-        moe.route_and_sort(stream, routing, ids.reborrow(), weights.reborrow(), sort)?;
+        moe.route_and_sort(stream, &routing, ids.reborrow(), weights.reborrow(), sort)?;
         pass.reached(Stage::Route)?;
 
         let (ids, weights, positions) =
-            (ids.into_view(), weights.into_view(), positions.into_view());
+            (ids.into_view(), weights.into_view(), sorted.positions.into_view());
         pass.spans.enter(stream, Stage::Dispatch)?;
-        moe.permute(stream, Permute::new(input, positions, rows.reborrow()).weights(weights))?;
+        moe.permute(
+            stream,
+            Permute::new(input, positions, sorted.rows.reborrow()).weights(weights),
+        )?;
         pass.reached(Stage::Dispatch)?;
-        let shared = pass.run_shared(stream, shared, gate)?;
+        let shared = pass.run_shared(stream, shared, shared_gate)?;
 
-        let mut index = RowIndex::new(layout, counts.into_view(), offsets.into_view());
-        index.indices = Some(indices.into_view());
-        index.row_experts = Some(row_experts.into_view());
-        index.block_experts = has_blocks.then(|| blocks.into_view());
-        index.row_weights = Some(row_weights.into_view());
-        index.total = Some(total.into_view());
+        let mut index =
+            RowIndex::new(layout, sorted.counts.into_view(), sorted.offsets.into_view());
+        index.indices = Some(sorted.indices.into_view());
+        index.row_experts = Some(sorted.row_experts.into_view());
+        index.block_experts = has_blocks.then(|| sorted.block_experts.into_view());
+        index.row_weights = Some(sorted.row_weights.into_view());
+        index.total = Some(sorted.total.into_view());
         pass.spans.enter_experts(stream, index.counts)?;
-        experts.run(stream, ExpertBatch::in_place(rows.reborrow(), index))?;
+        experts.run(stream, ExpertBatch::in_place(sorted.rows.reborrow(), index))?;
         pass.reached(Stage::Experts)?;
 
         pass.spans.enter(stream, Stage::Combine)?;
-        let combine =
-            Combine::permuted(rows.into_view(), positions, ids, weights, pass.output.reborrow());
+        let combine = Combine::permuted(
+            sorted.rows.into_view(),
+            positions,
+            ids,
+            weights,
+            pass.output.reborrow(),
+        );
         let combine = match pass.expert_map {
             Some(map) => combine.expert_map(map),
             None if pass.replicas.is_some() => combine.replicated(),
@@ -108,21 +107,4 @@ impl Local {
         moe.combine(stream, shared.into_iter().fold(combine, Combine::shared))?;
         pass.reached(Stage::Combine)
     }
-}
-
-fn shapes(moe: &Moe, layout: Layout, (dtype, tokens, hidden): Shape) -> Result<[Shape; 10]> {
-    let (spec, words) = (moe.spec(), |len| (DType::I32, 1, len));
-    let (rows, experts) = (layout.rows(spec, tokens)?, layout.experts(spec));
-    Ok([
-        (dtype, rows, hidden),
-        (DType::I32, tokens, spec.ids_per_token()),
-        words(experts),
-        words(experts + 1),
-        words(rows),
-        words(rows),
-        words(layout.blocks(spec, tokens)?),
-        (DType::F32, 1, rows),
-        words(2),
-        (DType::U8, 1, moe.sort_scratch_bytes(tokens)),
-    ])
 }

@@ -2,15 +2,17 @@
 
 mod forward;
 mod local;
+mod parallel;
 mod spans;
+mod workspace;
 
 pub use forward::{Forward, Stage};
 use moeity_core::{
-    Buffer, CombineInto, DType, Dispatch, Error, Exchange, Experts, Layout, Moe, Result, Shape,
-    Spec, Stream, View, ViewMut,
+    Buffer, Error, Exchange, Experts, Layout, Moe, Result, Shape, Spec, Stream, View,
 };
 
 use self::local::Local;
+use self::workspace::TokenViews;
 
 /// The plan and the workspace of a model's MoE blocks. It holds no weights, so one serves them all.
 ///
@@ -59,7 +61,7 @@ impl Layer {
         if moe.spec().router.is_none() {
             return Err(Error::invalid("spec", "has no router"));
         }
-        let routes = Buffer::new(stream, Buffer::bytes_for(&route_shapes(moe.spec(), largest)))?;
+        let routes = Buffer::new(stream, TokenViews::bytes(moe.spec(), largest))?;
         Ok(Self { moe, largest, routes, tokens: 0, path })
     }
 
@@ -82,8 +84,9 @@ impl Layer {
     /// The ids (i32) and the weights (f32) of the last pass, each `[tokens, ids_per_token]`.
     pub fn routes(&mut self) -> Result<(View<'_>, View<'_>)> {
         let (dtype, _, hidden) = self.largest;
-        let shapes = route_shapes(self.moe.spec(), (dtype, self.tokens, hidden));
-        let [ids, weights, ..] = self.routes.split(shapes)?;
+        let shape = (dtype, self.tokens, hidden);
+        let TokenViews { ids, weights, .. } =
+            TokenViews::split(&mut self.routes, self.moe.spec(), shape)?;
         Ok((ids.into_view(), weights.into_view()))
     }
 
@@ -108,72 +111,13 @@ impl Layer {
         shape: Shape,
         experts: &mut dyn Experts,
     ) -> Result<()> {
-        let [mut ids, mut weights, logits, shared, gate] =
-            self.routes.split(route_shapes(self.moe.spec(), shape))?;
+        let views = TokenViews::split(&mut self.routes, self.moe.spec(), shape)?;
         self.tokens = shape.1;
-        let routing = pass.routing(stream, logits)?;
         match &mut self.path {
-            Path::Local(local) => local.forward(
-                stream,
-                &self.moe,
-                pass,
-                &routing,
-                [ids, weights, shared, gate],
-                experts,
-            ),
+            Path::Local(local) => local.forward(stream, &self.moe, pass, views, experts),
             Path::Parallel(exchange) => {
-                if pass.expert_map.is_some() {
-                    return Err(Error::invalid("expert_map", "does not apply to a parallel layer"));
-                }
-                self.moe.route(stream, &routing, ids.reborrow(), weights.reborrow())?;
-                pass.reached(Stage::Route)?;
-                exchange_tokens(stream, exchange, pass, [ids, weights, shared, gate], experts)
+                parallel::forward(exchange, stream, &self.moe, pass, views, experts)
             }
         }
     }
-}
-
-fn exchange_tokens(
-    stream: &Stream,
-    exchange: &mut Exchange,
-    pass: &mut Forward<'_, '_>,
-    [ids, weights, shared, gate]: [ViewMut<'_>; 4],
-    experts: &mut dyn Experts,
-) -> Result<()> {
-    let dispatch = Dispatch::new(pass.input, ids.into_view(), weights.into_view());
-    let dispatch =
-        pass.replicas.into_iter().fold(dispatch, |it, (all, layer)| it.replicas(all, layer));
-    let dispatch = pass.record.into_iter().fold(dispatch, Dispatch::record);
-    pass.spans.enter(stream, Stage::Dispatch)?;
-    let mut step =
-        exchange.dispatch(stream, pass.status.into_iter().fold(dispatch, Dispatch::status))?;
-    pass.reached(Stage::Dispatch)?;
-    let shared = pass.run_shared(stream, shared, gate)?;
-    // A further round's dispatch counts as combine: only `next_round` knows if there is one.
-    pass.spans.enter(stream, Stage::Dispatch)?;
-    while let Some(mut round) = step.next_round()? {
-        pass.reached(Stage::Dispatch)?;
-        let batch = round.batch()?;
-        pass.spans.enter_experts(stream, batch.index().counts)?;
-        experts.run(stream, batch)?;
-        pass.reached(Stage::Experts)?;
-        pass.spans.enter(stream, Stage::Combine)?;
-        round.send_back()?;
-        pass.reached(Stage::Combine)?;
-    }
-    step.combine(
-        shared.into_iter().fold(CombineInto::new(pass.output.reborrow()), CombineInto::shared),
-    )?;
-    pass.reached(Stage::Combine)
-}
-
-/// Ids, weights, logits, the shared expert's output, and its gate.
-fn route_shapes(spec: &Spec, (dtype, tokens, hidden): Shape) -> [Shape; 5] {
-    [
-        (DType::I32, tokens, spec.ids_per_token()),
-        (DType::F32, tokens, spec.ids_per_token()),
-        (DType::F32, tokens, spec.logits()),
-        (dtype, tokens, hidden),
-        (DType::F32, tokens, 1),
-    ]
 }
