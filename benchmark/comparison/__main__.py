@@ -5,6 +5,7 @@ import json
 import os
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 
@@ -37,6 +38,7 @@ def _arguments() -> argparse.Namespace:
     add("--threads", type=_positive, default=2, help="where a row does not fix them; by default 2")
     add("--turns", type=_positive, help="samples of each contender; by default 11")
     add("--small", action="store_true", help="tiny shapes, which show agreement and not speed")
+    add("--library", type=Path, help="a libbenchmark_ours.so to use, instead of building one")
     add("--json", action="store_true", help="print every sample and variant as JSON")
     return parser.parse_args()
 
@@ -58,7 +60,10 @@ def _settings(arguments: argparse.Namespace, rows: list[str]) -> Settings:
             )
         # PyTorch calls both vendors' cards `cuda`.
         settings = replace(settings, torch_device="cuda")
-    settings.libraries["ours"] = build.library("ours", has_gpu=device != "cpu")
+    if arguments.library and not arguments.library.is_file():
+        raise Failure(f"there is no library at {arguments.library}")
+    ours = arguments.library or build.library("ours", has_gpu=device != "cpu")
+    settings.libraries["ours"] = ours.resolve()
     for peer in ("ggml", "candle"):
         if peer in settings.peers and set(rows) & set(catalogue.LAYERS):
             settings.libraries[peer] = build.library(peer)

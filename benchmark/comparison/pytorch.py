@@ -91,7 +91,7 @@ def beside_a_card(
         if is_compiled:
             # Every shape and form compiles one of a few functions again.
             torch._dynamo.config.recompile_limit = 64
-            tuning: dict[str, Any] = {"coordinate_descent_tuning": True}
+            tuning: dict[str, Any] = {"coordinate_descent_tuning": settings.is_tuned}
             function = torch.compile(function, fullgraph=True, dynamic=False, options=tuning)
         placed = [argument.to(settings.torch_device) for argument in arguments]
         if settings.torch_device == "cpu":

@@ -20,6 +20,8 @@ class Settings:
     is_small: bool
     # Where PyTorch works: on the CPU, unless the device is a real card.
     torch_device: str = "cpu"
+    # Whether `torch.compile` searches for its kernels' block sizes, which takes minutes.
+    is_tuned: bool = True
 
     def size(self, real: int, small: int) -> int:
         return small if self.is_small else real

@@ -28,6 +28,20 @@ pub struct Args {
     /// Also run the cases that need 6 GB of the backend's memory
     #[arg(long)]
     large: bool,
+    /// Print the cases' names, and run none
+    #[arg(long)]
+    list: bool,
+}
+
+#[derive(Serialize)]
+struct Names {
+    cases: Vec<&'static str>,
+}
+
+impl fmt::Display for Names {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.cases.join("\n"))
+    }
 }
 
 #[derive(Serialize)]
@@ -60,6 +74,9 @@ pub fn execute(args: &Args, output: Output) -> Result<()> {
     let chosen: Vec<_> = all.filter(|case| case.name().contains(&args.only)).collect();
     if chosen.is_empty() {
         return Err(Failure::usage(format!("no case has `{}` in its name", args.only)));
+    }
+    if args.list {
+        return output.print(&Names { cases: chosen.iter().map(|case| case.name()).collect() });
     }
     // It also keeps a GPU's context alive between the cases.
     let first = args.backend.open()?;
