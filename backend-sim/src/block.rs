@@ -57,7 +57,10 @@ impl<'a> Scheduler<'a> {
                 arrived &= self.run_wave(usize::from(wave))?;
             }
             if !arrived {
-                if !wait.get_or_insert_with(|| launched.wait()).pause(block) {
+                if !wait
+                    .get_or_insert_with(|| launched.wait())
+                    .pause(&block.clock, &block.clock_reads)
+                {
                     return Err(Fault::deadlock(self.threads));
                 }
             } else if self.meeting(all.clone(), self.lanes)?.stop == Stop::Exit {

@@ -3,13 +3,13 @@
 //! A simulated peer is thousands of times slower than a real one, so deadlines cannot use the wall
 //! clock. A block's clock runs only while it sleeps and all its peers have long been quiet.
 
+use std::cell::Cell;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use crate::lock;
-use crate::thread::Block;
 
 /// Quiet that costs no virtual time: a live peer may be in host code, or waiting for a core.
 const GRACE: Duration = Duration::from_millis(500);
@@ -22,7 +22,7 @@ const LONGEST_SLEEP: Duration = Duration::from_millis(1);
 
 /// One device's signs of life.
 #[derive(Debug, Default)]
-pub struct Activity {
+pub(crate) struct Activity {
     /// Operations under way, less those that wait.
     working: AtomicUsize,
     finished: AtomicU64,
@@ -31,17 +31,23 @@ pub struct Activity {
 /// A device, and those that it may wait for. Strangers must not delay its deadlines.
 #[derive(Debug)]
 pub struct Peers {
-    pub own: Arc<Activity>,
+    pub(crate) own: Arc<Activity>,
     all: Mutex<Vec<Arc<Activity>>>,
 }
 
+impl Default for Peers {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
 impl Peers {
-    pub fn new() -> Self {
+    pub(crate) fn new() -> Self {
         let own = Arc::<Activity>::default();
         Self { all: Mutex::new(vec![own.clone()]), own }
     }
 
-    pub fn add(&self, peer: Arc<Activity>) {
+    pub(crate) fn add(&self, peer: Arc<Activity>) {
         let mut all = lock(&self.all);
         // Only this list still knows a device that is gone.
         all.retain(|known| !Arc::ptr_eq(known, &peer) && Arc::strong_count(known) > 1);
@@ -100,7 +106,9 @@ pub struct Wait<'a> {
 
 impl Wait<'_> {
     /// Gives up the core for a while. Returns false on a deadlock.
-    pub fn pause(&mut self, block: &Block) -> bool {
+    ///
+    /// `clock` is the block's, in nanoseconds, and `reads` counts the block's looks at it.
+    pub fn pause(&mut self, clock: &Cell<u64>, reads: &Cell<u64>) -> bool {
         self.pauses = self.pauses.saturating_add(1);
         let Some(steps) = self.pauses.checked_sub(YIELDS) else {
             std::thread::yield_now();
@@ -115,9 +123,9 @@ impl Wait<'_> {
         }
         self.quiet += sleep;
         if self.quiet > GRACE {
-            block.clock.update(|ticks| ticks + sleep.as_nanos() as u64);
+            clock.update(|ticks| ticks + sleep.as_nanos() as u64);
         }
-        let watched = block.clock_reads.take() > 0;
+        let watched = reads.take() > 0;
         self.unwatched =
             if watched { Duration::ZERO } else { self.quiet.min(self.unwatched + sleep) };
         self.unwatched < DEADLOCK

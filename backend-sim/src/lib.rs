@@ -21,7 +21,7 @@ macro_rules! counter {
 }
 
 mod block;
-mod clock;
+pub mod clock;
 mod device;
 mod fault;
 mod grid;
@@ -35,6 +35,8 @@ mod thread;
 
 use moeity_core::{Backend, Result};
 use moeity_kernels::Launch;
+
+pub use crate::memory::POISON;
 
 /// Ticks a second of the kernels' virtual clock.
 pub const CLOCK_RATE: u64 = 1_000_000_000;

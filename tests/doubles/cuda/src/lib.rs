@@ -1,5 +1,8 @@
 //! A `libcuda.so.1` that runs launches on the simulator. It exports only functions of CUDA 12.0,
-//! with the signatures and constants of `cuda.h`. It is its own `libnccl.so.2` too.
+//! with the signatures and constants of `cuda.h`. It is its own `libnccl.so.2` too, and an NVRTC
+//! whose images it runs as PTX.
+
+mod nvrtc;
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
 

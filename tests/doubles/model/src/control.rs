@@ -90,7 +90,10 @@ unsafe extern "C" {
 /// For programs that know nothing of the double.
 extern "C" fn report() {
     let Census { kernels, misuses, objects, .. } = census();
-    say(&format!("{kernels} kernels run, {misuses} misuses, {objects} objects leaked"));
+    let ptx = Driver::lock().kernels_run_as_ptx;
+    say(&format!(
+        "{kernels} kernels run, {misuses} misuses, {objects} objects leaked; {ptx} as PTX"
+    ));
 }
 
 /// Prints a line in one write, since ranks that are processes share their standard error.

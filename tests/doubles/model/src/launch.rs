@@ -1,9 +1,12 @@
-//! What a launch must satisfy.
+//! What a launch must satisfy, and running it.
 
 use std::ffi::c_void;
+use std::ops::Range;
+use std::slice;
 use std::sync::Arc;
 
-use moeity_kernels::{Kernel, Role};
+use moeity_kernels::{Kernel, Launch, Role};
+use moeity_sim::Lanes;
 
 use crate::memory::Allocation;
 use crate::module::Function;
@@ -25,6 +28,7 @@ pub struct Arguments {
 pub(crate) struct Accepted {
     pub module: Handle,
     pub kernel: Kernel,
+    pub ptx: Option<Arc<moeity_ptx::Kernel>>,
     pub lanes: u32,
     pub blocks: u32,
     pub threads: u32,
@@ -32,7 +36,45 @@ pub(crate) struct Accepted {
     pub argument: Vec<u64>,
 }
 
+impl Accepted {
+    /// Runs the kernel's PTX, which may touch only `global`, or else its simulation.
+    ///
+    /// # Safety
+    ///
+    /// The memory that the argument leads to is valid during the call.
+    pub unsafe fn run(&self, seed: u64, global: &[Range<usize>]) -> Result {
+        let &Self { kernel, lanes, blocks, threads, shared_bytes, .. } = self;
+        let lanes = if lanes == 64 { Lanes::SixtyFour } else { Lanes::ThirtyTwo };
+        // SAFETY: the words hold the kernel's argument, and our caller covers the rest.
+        let ended = unsafe {
+            let start = self.argument.as_ptr().cast();
+            let argument = slice::from_raw_parts(start, kernel.argument_bytes());
+            if let Some(ptx) = &self.ptx {
+                ptx.run(&moeity_ptx::Launch {
+                    blocks,
+                    threads,
+                    shared_bytes,
+                    argument,
+                    global,
+                    seed,
+                })
+            } else {
+                let launch = Launch { kernel, blocks, threads, shared_bytes, argument };
+                moeity_sim::execute(lanes, seed, &launch).map_err(|error| error.to_string())
+            }
+        };
+        ended.map_err(|reason| Status::LaunchFailed.because(reason))
+    }
+}
+
 impl State {
+    /// All the memory that a context's kernels can touch, in ascending order.
+    pub(crate) fn global_memory(&mut self, context: Handle) -> Vec<Range<usize>> {
+        let all = Vec::from_iter(self.allocations.values().cloned());
+        let reached = all.iter().filter(|it| self.reaches(context, it).unwrap_or(false));
+        reached.map(|it| it.address..it.address + it.bytes).collect()
+    }
+
     /// Checks and queues a launch.
     ///
     /// # Safety
@@ -54,7 +96,7 @@ impl State {
         Status::InvalidHandle.unless(owners == [context; 2], reason)?;
         self.check_shape(context, &function, [grid, block], shared_bytes)?;
 
-        let Function { module, entry, .. } = function;
+        let Function { module, entry, ptx, .. } = function;
         let kernel = Kernel::ALL.iter().copied().find(|kernel| kernel.name() == entry.name);
         let kernel = kernel.ok_or_else(|| Status::NotSupported.because("no such simulation"))?;
         let bytes = kernel.argument_bytes();
@@ -66,7 +108,8 @@ impl State {
         let argument = unsafe { self.read_argument(arguments, bytes) }?;
         let memory = self.named_memory(context, kernel, &argument)?;
         let (lanes, blocks, threads) = (entry.lanes, grid[0], block[0]);
-        let launch = Accepted { module, kernel, lanes, blocks, threads, shared_bytes, argument };
+        let launch =
+            Accepted { module, kernel, ptx, lanes, blocks, threads, shared_bytes, argument };
         self.submit(stream, Work { action: Action::Launch(launch), memory })
     }
 

@@ -8,6 +8,7 @@
 //! | `MOEITY_DOUBLE_DEVICES` | The target of each device, such as `sm_90,sm_90`. None by default. |
 //! | `MOEITY_DOUBLE_VERSION` | The version that the driver reports. |
 
+mod bundle;
 mod capture;
 mod collective;
 mod context;
@@ -21,6 +22,7 @@ mod state;
 mod status;
 mod stream;
 
+pub use bundle::bundle;
 pub use collective::UniqueId;
 pub use context::Device;
 pub use control::{Census, Effect, Hook, call, census, set_hook};

@@ -1,9 +1,11 @@
 //! Images, and the functions in them.
 
 use std::ffi::{CStr, c_char};
+use std::sync::Arc;
 
 use moeity_image::{Entry, Image};
 
+use crate::bundle::unbundle;
 use crate::context::capability;
 use crate::state::State;
 use crate::{Driver, Handle, Result, Status};
@@ -11,12 +13,14 @@ use crate::{Driver, Handle, Result, Status};
 pub(crate) struct Module {
     pub context: Handle,
     image: Image,
+    ptx: Option<Arc<moeity_ptx::Module>>,
 }
 
 #[derive(Clone)]
 pub(crate) struct Function {
     pub module: Handle,
     pub entry: Entry,
+    pub ptx: Option<Arc<moeity_ptx::Kernel>>,
     /// The most dynamic shared memory that a launch may ask for.
     pub dynamic_bytes: u32,
 }
@@ -35,13 +39,16 @@ impl Driver {
     ///
     /// # Safety
     ///
-    /// As for [`Image::parse_at`], unless `image` is null.
+    /// As for [`Image::parse_at`], unless `image` is null or a whole bundle.
     pub unsafe fn load_module(&mut self, image: *const u8) -> Result<Handle> {
         let context = self.current()?;
         self.refuse_during_capture()?;
         Status::InvalidValue.unless(!image.is_null(), "the image is null")?;
         // SAFETY: the caller's promise.
-        let image = unsafe { Image::parse_at(image) };
+        let (ptx, image) = unsafe {
+            let (ptx, code) = unbundle(image);
+            (ptx, Image::parse_at(code))
+        };
         let image = image.map_err(|reason| Status::InvalidImage.because(reason))?;
         let device = &self.device_of(context)?.target;
         if !runs_on(&image.target, device) {
@@ -49,8 +56,10 @@ impl Driver {
         }
         let is_known = image.cuda_major.is_none_or(|major| major as i32 <= self.version() / 1000);
         Status::InvalidImage.unless(is_known, "the cubin is of a later CUDA than the driver")?;
+        let ptx = ptx.map(|text| moeity_ptx::Module::load(&text)).transpose();
+        let ptx = ptx.map_err(|reason| Status::InvalidPtx.because(reason))?;
         self.drain_device(context)?;
-        Ok(self.modules.add(Module { context, image }))
+        Ok(self.modules.add(Module { context, image, ptx }))
     }
 
     /// Unloads a module of the current context, once the device is idle.
@@ -76,14 +85,17 @@ impl State {
         Status::InvalidValue.unless(!name.is_null(), "the name is null")?;
         // SAFETY: the caller's promise.
         let name = unsafe { CStr::from_ptr(name) }.to_string_lossy();
-        let Module { context, image } = self.modules.get(module)?;
+        let Module { context, image, ptx } = self.modules.get(module)?;
         Status::InvalidHandle.unless(*context == current, "the module is another context's")?;
         let missing = || Status::NotFound.because(format!("the image holds no {name}"));
         let entry = image.entry(&name).ok_or_else(missing)?.clone();
+        let ptx = ptx.as_ref().map(|module| module.kernel(&name)).transpose();
+        let ptx = ptx.map_err(|reason| Status::NotFound.because(reason))?;
         let default = self.device_of(current)?.limits.default_shared_bytes;
         let dynamic_bytes = default.saturating_sub(entry.shared_bytes);
         let known = self.functions.find(|known| known.module == module && known.entry.name == name);
-        Ok(known.unwrap_or_else(|| self.functions.add(Function { module, entry, dynamic_bytes })))
+        Ok(known
+            .unwrap_or_else(|| self.functions.add(Function { module, entry, ptx, dynamic_bytes })))
     }
 
     /// What the image says of a function. The vendors number the attributes alike.

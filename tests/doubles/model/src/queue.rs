@@ -4,12 +4,12 @@
 //! of any other queue, so while one runs, a helper thread drives each of the others.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::sync::{Arc, Condvar, OnceLock};
 use std::time::Instant;
-use std::{ptr, slice, thread};
+use std::{ptr, thread};
 
-use moeity_kernels::{Launch, Role};
-use moeity_sim::Lanes;
+use moeity_kernels::Role;
 
 use crate::collective::Grouped;
 use crate::launch::Accepted;
@@ -170,7 +170,7 @@ impl Driver {
         let (context, work) = queue.work[0].clone();
         self.call_helpers();
         if self.check_fault(context).is_ok()
-            && let Err(fault) = self.run(&work)
+            && let Err(fault) = self.run(context, &work)
         {
             self.misuse(&format!("queued work: {:?}: {}", fault.status, fault.reason));
             if let Ok(context) = self.context(context) {
@@ -185,17 +185,20 @@ impl Driver {
         self.call_helpers();
     }
 
-    fn run(&mut self, work: &Work) -> Result {
+    fn run(&mut self, context: Handle, work: &Work) -> Result {
         self.check_alive(work)?;
         self.kernels_run += u64::from(matches!(work.action, Action::Launch(_)));
+        let is_ptx = matches!(&work.action, Action::Launch(launch) if launch.ptx.is_some());
+        self.kernels_run_as_ptx += u64::from(is_ptx);
+        let global = if is_ptx { self.global_memory(context) } else { Vec::new() };
         let seed = self.kernels_run;
         // SAFETY: `work` holds the device memory, and its submitter vouched for the host's.
-        self.unlocked(|| unsafe { work.action.perform(seed) })
+        self.unlocked(|| unsafe { work.action.perform(seed, &global) })
     }
 }
 
 impl Action {
-    unsafe fn perform(&self, seed: u64) -> Result {
+    unsafe fn perform(&self, seed: u64, global: &[Range<usize>]) -> Result {
         // SAFETY: the caller's promise that the memory is valid.
         unsafe {
             match *self {
@@ -203,15 +206,7 @@ impl Action {
                 Self::Fill { to, byte, bytes } => pointer(to).write_bytes(byte, bytes),
                 Self::Record(ref time) => _ = time.set(Instant::now()),
                 Self::Collective(ref grouped) => grouped.perform()?,
-                Self::Launch(ref accepted) => {
-                    let &Accepted { kernel, lanes, blocks, threads, shared_bytes, .. } = accepted;
-                    let start = accepted.argument.as_ptr().cast();
-                    let argument = slice::from_raw_parts(start, kernel.argument_bytes());
-                    let launch = Launch { kernel, blocks, threads, shared_bytes, argument };
-                    let lanes = if lanes == 64 { Lanes::SixtyFour } else { Lanes::ThirtyTwo };
-                    moeity_sim::execute(lanes, seed, &launch)
-                        .map_err(|error| Status::LaunchFailed.because(error.to_string()))?;
-                }
+                Self::Launch(ref accepted) => accepted.run(seed, global)?,
             }
         }
         Ok(())

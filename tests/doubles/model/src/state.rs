@@ -102,6 +102,7 @@ pub struct State {
     /// Objects that were alive when their context was destroyed.
     pub(crate) abandoned: usize,
     pub(crate) kernels_run: u64,
+    pub(crate) kernels_run_as_ptx: u64,
     pub(crate) misuses: u64,
 }
 

@@ -32,6 +32,7 @@ statuses! {
     InvalidContext = 201, c"CUDA_ERROR_INVALID_CONTEXT", c"hipErrorInvalidContext";
     NoBinaryForGpu = 209, c"CUDA_ERROR_NO_BINARY_FOR_GPU", c"hipErrorNoBinaryForGpu";
     PeerUnsupported = 217, c"CUDA_ERROR_PEER_ACCESS_UNSUPPORTED", c"hipErrorPeerAccessUnsupported";
+    InvalidPtx = 218, c"CUDA_ERROR_INVALID_PTX", c"hipErrorInvalidKernelFile";
     InvalidHandle = 400, c"CUDA_ERROR_INVALID_HANDLE", c"hipErrorInvalidHandle";
     IllegalState = 401, c"CUDA_ERROR_ILLEGAL_STATE", c"hipErrorIllegalState";
     NotFound = 500, c"CUDA_ERROR_NOT_FOUND", c"hipErrorNotFound";
