@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 
-use moeity::{DType, Stream, View, ViewMut};
+use moeity::{DType, Shared, Status, Stream, View, ViewMut};
 use pyo3::prelude::*;
 
 use crate::device::{Device, arrays};
@@ -111,6 +111,31 @@ impl<'py> Call<'py> {
         let view = view(&array)?;
         held.push((argument, array, is_written));
         Ok(view)
+    }
+}
+
+/// Runs `work` with a status. On the CPU, where the work is then done, its faults are raised now.
+pub fn with_status<T>(
+    stream: &Stream,
+    lasting: &Status,
+    work: impl FnOnce(&Status) -> moeity::Result<T>,
+) -> moeity::Result<T> {
+    if !stream.backend().info().is_host {
+        return work(lasting);
+    }
+    let mut status = Status::new(stream)?;
+    let done = work(&status)?;
+    status.check().map(|()| done)
+}
+
+pub fn shared_rows<'c, 'py>(
+    call: &'c Call<'py>,
+    rows: &Option<Object<'py>>,
+    gate: &Option<Object<'py>>,
+) -> Result<Option<Shared<'c>>> {
+    match (call.optional("shared", rows)?, call.optional("shared_gate", gate)?) {
+        (None, Some(_)) => Err(invalid("shared_gate", "has no shared expert to weigh")),
+        (rows, gate) => Ok(rows.map(|rows| Shared::new(rows).with(gate, Shared::gate))),
     }
 }
 

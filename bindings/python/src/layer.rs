@@ -4,7 +4,7 @@ use moeity::{DType, Forward, Projection, Shape, Status, View};
 use pyo3::prelude::*;
 
 use crate::batch::{Chosen, bundled};
-use crate::call::{Call, Object, With};
+use crate::call::{Call, Object, With, with_status};
 use crate::device::Device;
 use crate::error::{Result, invalid, wrong_type};
 use crate::exchange::{Exchange, State};
@@ -12,7 +12,6 @@ use crate::plan::Replicas;
 use crate::profile::Profiler;
 use crate::record::Record;
 use crate::spec::{Layout, Spec, layout_or_sorted};
-use crate::stages::with_status;
 
 /// The workspace of a model's MoE blocks, on one device or over an exchange. It holds no weights.
 ///

@@ -6,11 +6,13 @@ mod device;
 mod dlpack;
 mod error;
 mod exchange;
+mod exchange_spec;
 mod experts;
 mod layer;
 mod plan;
 mod profile;
 mod record;
+mod recorder;
 mod recording;
 mod spec;
 mod stages;
@@ -21,12 +23,14 @@ mod _native {
     use crate::{
         device::set_num_threads,
         error::{PeerLostError, TooManyRoundsError},
-        exchange::{Endpoint, Exchange, ExchangeSpec, nccl_id},
+        exchange::{Endpoint, Exchange, nccl_id},
+        exchange_spec::ExchangeSpec,
         experts::GatedMlp,
         layer::Layer,
         plan::{Placement, Plan, Planner, Replicas, copies},
         profile::{Profiler, Trace},
-        record::{Record, Recorder},
+        record::Record,
+        recorder::Recorder,
         recording::Recording,
         spec::{Layout, Spec},
         stages::Moe,

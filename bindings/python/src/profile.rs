@@ -9,7 +9,7 @@ use pyo3::types::PyDict;
 use crate::call::{Object, With};
 use crate::device::Device;
 use crate::error::Result;
-use crate::record::pass_kind;
+use crate::spec::pass_kind;
 
 /// Times one stream's steps and spans on the device's clock. It is off until `start` or MOEITY_PROFILE.
 #[pyclass(module = "moeity")]

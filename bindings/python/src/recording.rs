@@ -10,7 +10,7 @@ use pyo3::types::{PyBytes, PyDict};
 use crate::call::Object;
 use crate::device::arrays;
 use crate::error::Result;
-use crate::record::pass_kind;
+use crate::spec::pass_kind;
 
 /// A NumPy copy of a table with rows of `cols`.
 pub fn table<'py, T: bytemuck::Pod>(

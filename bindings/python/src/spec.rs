@@ -1,8 +1,8 @@
-//! What a model and a GEMM fix.
+//! What a model and a GEMM fix, and the names of their options.
 
 use std::path::PathBuf;
 
-use moeity::{Router, ScaleLayout};
+use moeity::{PassKind, Router, ScaleLayout};
 use moeity_formats::ModelConfig;
 use pyo3::prelude::*;
 
@@ -164,4 +164,13 @@ pub fn scale_layout(name: &str) -> Result<ScaleLayout> {
             ));
         }
     })
+}
+
+pub fn pass_kind(kind: Option<&str>) -> Result<PassKind> {
+    match kind {
+        None => Ok(PassKind::Untagged),
+        Some("prefill") => Ok(PassKind::Prefill),
+        Some("decode") => Ok(PassKind::Decode),
+        Some(other) => Err(invalid("kind", format!("is {other:?}, not prefill or decode"))),
+    }
 }

@@ -2,11 +2,11 @@
 
 use std::sync::{Arc, Mutex, PoisonError, RwLock};
 
-use moeity::{Combine, DType, Permute, RouteInput, Shared, Sort, Status, Stream};
+use moeity::{Combine, DType, Permute, RouteInput, Sort, Status, Stream};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
-use crate::call::{Call, Object, With};
+use crate::call::{Call, Object, With, shared_rows, with_status};
 use crate::device::{Device, lock};
 use crate::dlpack::dtype_named;
 use crate::error::{Result, invalid};
@@ -25,20 +25,6 @@ struct Planned {
     device: Device,
     moe: moeity::Moe,
     status: RwLock<Status>,
-}
-
-/// Runs `work` with a status. On the CPU, where the work is then done, its faults are raised now.
-pub fn with_status<T>(
-    stream: &Stream,
-    lasting: &Status,
-    work: impl FnOnce(&Status) -> moeity::Result<T>,
-) -> moeity::Result<T> {
-    if !stream.backend().info().is_host {
-        return work(lasting);
-    }
-    let mut status = Status::new(stream)?;
-    let done = work(&status)?;
-    status.check().map(|()| done)
 }
 
 impl Moe {
@@ -279,16 +265,5 @@ impl Moe {
             })?;
         }
         Ok(())
-    }
-}
-
-pub fn shared_rows<'c, 'py>(
-    call: &'c Call<'py>,
-    rows: &Option<Object<'py>>,
-    gate: &Option<Object<'py>>,
-) -> Result<Option<Shared<'c>>> {
-    match (call.optional("shared", rows)?, call.optional("shared_gate", gate)?) {
-        (None, Some(_)) => Err(invalid("shared_gate", "has no shared expert to weigh")),
-        (rows, gate) => Ok(rows.map(|rows| Shared::new(rows).with(gate, Shared::gate))),
     }
 }
