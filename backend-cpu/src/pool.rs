@@ -9,6 +9,8 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 use std::{io, ptr};
 
+use moeity_core::fork::Process;
+
 /// An idle helper stays awake this long, which bridges the stages of a layer.
 const VIGIL: Duration = Duration::from_micros(200);
 /// A thread first waits this long without yielding, which beside a busy process costs a time slice.
@@ -73,11 +75,14 @@ impl Shared {
 pub struct Pool {
     shared: Arc<Shared>,
     helpers: Vec<JoinHandle<()>>,
+    /// The one that has the helpers. In a forked child the caller works alone.
+    process: Process,
 }
 
 impl Pool {
     pub fn new(threads: usize) -> io::Result<Self> {
-        let mut pool = Self { shared: Arc::default(), helpers: Vec::new() };
+        let mut pool =
+            Self { shared: Arc::default(), helpers: Vec::new(), process: Process::current() };
         // A thread allocates as it starts, which must be over before the first call.
         let (starting, all_started) = mpsc::channel::<()>();
         for _ in 1..threads {
@@ -96,10 +101,14 @@ impl Pool {
         self.helpers.len() + 1
     }
 
+    fn is_alone(&self) -> bool {
+        self.helpers.is_empty() || !self.process.is_current()
+    }
+
     /// Runs `work` once for each of `0..items`, on any threads.
     pub fn run(&self, items: usize, work: &(dyn Fn(usize) + Sync)) {
         let shared = &*self.shared;
-        if items < 2 || self.helpers.is_empty() || shared.is_taken.swap(true, Acquire) {
+        if items < 2 || self.is_alone() || shared.is_taken.swap(true, Acquire) {
             return (0..items).for_each(work);
         }
         let job =
@@ -124,7 +133,7 @@ impl Pool {
     /// Runs `work` on ranges that together are `0..count`. An item costs as much as `bytes` moved.
     pub fn share(&self, count: usize, bytes: usize, work: &(dyn Fn(Range<usize>) + Sync)) {
         let least = GRAIN.div_ceil(bytes.max(1));
-        if count <= least || self.helpers.is_empty() {
+        if count <= least || self.is_alone() {
             return if count > 0 {
                 work(0..count)
             };
@@ -140,6 +149,10 @@ impl Pool {
 
 impl Drop for Pool {
     fn drop(&mut self) {
+        if !self.process.is_current() {
+            // The handles may name new threads of the child by now, so even detaching is wrong.
+            return self.helpers.drain(..).for_each(std::mem::forget);
+        }
         self.shared.is_closed.store(true, Release);
         for helper in self.helpers.drain(..) {
             helper.thread().unpark();

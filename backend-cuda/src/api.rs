@@ -101,6 +101,7 @@ impl Api {
 
     /// Starts the driver, and counts its devices: at least one.
     pub(crate) fn device_count(&self) -> Result<usize> {
+        moeity_gpu::claim_drivers()?;
         // SAFETY: the output is valid.
         let count = unsafe { call!(cuInit(0)).and_then(|()| call!(cuDeviceGetCount() => 0)) };
         Err(Vendor::Nvidia.unavailable(match count {

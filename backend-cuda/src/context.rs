@@ -110,6 +110,9 @@ impl Context {
 
 impl Drop for Context {
     fn drop(&mut self) {
+        if moeity_gpu::claim_drivers().is_err() {
+            return;
+        }
         registry().retain(|open| open.id != self.id);
         if self.is_retained {
             // SAFETY: this gives back the one reference that `primary` took.

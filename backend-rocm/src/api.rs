@@ -41,6 +41,7 @@ impl Hip {
 
     /// Starts the runtime, and counts its devices: at least one.
     pub(crate) fn device_count(&self) -> Result<usize> {
+        moeity_gpu::claim_drivers()?;
         // Counting comes first, since `hipInit` calls having no device an invalid one.
         // SAFETY: the output is valid.
         let count = unsafe {

@@ -75,6 +75,11 @@ impl Backend {
     /// [`Buffer`](crate::Buffer) of the backend, whichever stream it is tied to: the caller orders
     /// that work with the buffer's other uses, and lets it finish before the buffer is dropped.
     /// While the stream captures, the contract of [`Stream::capture`] holds too.
+    ///
+    /// Cloning is safe, so any code that is lent the stream can keep it: an [`Experts`](crate::Experts),
+    /// or whatever is made on it, such as a [`GatedMlp`](crate::GatedMlp). The caller answers for those
+    /// clones too. Lend it to code that you do not know only if the handle is never destroyed, and
+    /// only if you would trust that code with the rules above.
     pub unsafe fn borrow_stream(&self, handle: u64) -> Stream {
         Stream::borrowed(self, RawStream(handle))
     }

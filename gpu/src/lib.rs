@@ -12,6 +12,6 @@ mod search;
 mod target;
 
 pub use compile::{Embedded, Images, Offline, in_parallel};
-pub use device::{Direction, Driver, Gpu, IpcHandle, text_of};
+pub use device::{Direction, Driver, Gpu, IpcHandle, claim_drivers, text_of};
 pub use search::{SharedLibrary, Wanted};
 pub use target::{Target, Vendor};

@@ -1,11 +1,12 @@
 //! Turning a profiler on and off from any thread, and the thread that writes a window's output.
 
 use std::io::Write;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
+use moeity_core::fork::Process;
 use moeity_core::{Error, PassKind, Result};
 
 use crate::collector::Collector;
@@ -28,6 +29,8 @@ pub(crate) struct Shared {
     pub tags: Mutex<Tags>,
     pub collector: Mutex<Collector>,
     pub writer: Mutex<Option<JoinHandle<Result<()>>>>,
+    /// The number of the process that has the writer, or 0 once that is joined.
+    pub writer_process: AtomicU32,
     pub rank: usize,
     pub ranks: usize,
     pub capacity: usize,
@@ -50,6 +53,7 @@ impl Control {
     /// Opens a window from the next step on. It is an error while another is open or being written.
     pub fn start(&self, window: Window) -> Result<()> {
         let shared = &self.0;
+        shared.refuse_inherited()?;
         if window.steps == Some(0) {
             return Err(Error::invalid("window", "has no steps"));
         } else if let Some(rank) = window.ranks.iter().flatten().find(|&&it| it >= shared.ranks) {
@@ -73,6 +77,7 @@ impl Control {
         let (go, may_go) = std::sync::mpsc::channel::<()>();
         if has_writer {
             let (save, shared) = (saver(&window, shared.rank)?, shared.clone());
+            shared.writer_process.store(Process::current().number(), Ordering::SeqCst);
             let work = move || {
                 // Until the window is armed, it would look as if it were over.
                 let _ = may_go.recv();
@@ -95,12 +100,15 @@ impl Control {
 
     /// Ends the window, if there is one. A step under way is still recorded.
     pub fn stop(&self) {
-        let _schedule = lock(&self.0.schedule);
+        let _schedule = (!self.0.is_inherited()).then(|| lock(&self.0.schedule));
         self.0.is_armed.store(false, Ordering::Relaxed);
     }
 
     /// Whether a window is open, or its output is not yet written.
     pub fn is_busy(&self) -> bool {
+        if self.0.is_inherited() {
+            return false;
+        }
         let schedule = lock(&self.0.schedule);
         schedule.has_writer || self.0.is_armed.load(Ordering::Relaxed)
     }
@@ -109,11 +117,28 @@ impl Control {
     pub(crate) fn join(&self) -> Result<()> {
         let Some(writer) = lock(&self.0.writer).take() else { return Ok(()) };
         writer.thread().unpark();
-        writer.join().unwrap_or_else(|_| Err(Error::invalid("window", "lost its writer")))
+        let written = writer.join();
+        // Another thread may have started the next window since.
+        let next = lock(&self.0.writer);
+        if next.is_none() {
+            self.0.writer_process.store(0, Ordering::SeqCst);
+        }
+        written.unwrap_or_else(|_| Err(Error::invalid("window", "lost its writer")))
     }
 }
 
 impl Shared {
+    /// Whether the writer was left behind by a fork, perhaps with a lock. The window and its file
+    /// are then the parent's, and the child records nothing.
+    pub fn is_inherited(&self) -> bool {
+        ![0, Process::current().number()].contains(&self.writer_process.load(Ordering::SeqCst))
+    }
+
+    pub fn refuse_inherited(&self) -> Result<()> {
+        let reason = "had a window open when this process was forked; make a new one here";
+        if self.is_inherited() { Err(Error::invalid("profiler", reason)) } else { Ok(()) }
+    }
+
     /// Whether a step is in the window. If it is, it must be opened and closed on the device.
     pub fn admits(&self, number: u64, kind: PassKind) -> bool {
         let mut schedule = lock(&self.schedule);

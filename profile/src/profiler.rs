@@ -77,6 +77,7 @@ impl Profiler {
             tags: Mutex::new(Tags::new()),
             collector: Mutex::new(collector),
             writer: Mutex::default(),
+            writer_process: 0.into(),
             rank: options.rank,
             ranks: options.ranks,
             capacity: options.capacity,
@@ -180,6 +181,7 @@ impl Profiler {
     /// while a window's own thread takes them.
     pub fn collect(&self, stream: &Stream) -> Result<Trace> {
         let shared = &self.control.0;
+        shared.refuse_inherited()?;
         if lock(&shared.schedule).has_writer {
             return Ok(lock(&shared.collector).blank.clone());
         }
@@ -193,13 +195,13 @@ impl Profiler {
         self.control.stop();
         self.end_step(stream)?;
         stream.synchronize()?;
-        self.control.join()
+        if self.control.0.is_inherited() { Ok(()) } else { self.control.join() }
     }
 
     fn open_step(&self, stream: &Stream, number: u64, kind: PassKind) -> Result<()> {
         self.refuse_capture(stream)?;
         let shared = &self.control.0;
-        if !shared.admits(number, kind) {
+        if shared.is_inherited() || !shared.admits(number, kind) {
             return Ok(());
         }
         let opened = self.mark(stream, Action::OpenStep(number, kind), None);
@@ -228,6 +230,9 @@ impl Profiler {
     }
 
     fn open_span(&self, stream: &Stream, scope: &Scope<'_>, replaces: bool) -> Result<()> {
+        if self.control.0.is_inherited() {
+            return Ok(());
+        }
         scope.layer.map_or(Ok(()), |layer| at_most("the layer", layer, MAX_LAYERS - 1))?;
         let shape = scope.shape.filter(|_| self.has_shapes);
         let longest = shape.map_or(0, |(_, rows, cols)| rows.max(cols));
@@ -285,6 +290,10 @@ impl Profiler {
 
 impl Drop for Profiler {
     fn drop(&mut self) {
+        if self.control.0.is_inherited() {
+            // The writer's handle must not be dropped here.
+            return std::mem::forget(self.control.clone());
+        }
         self.control.stop();
         let _ = self.end_step(&self.stream).and_then(|()| self.stream.synchronize());
         lock(&self.control.0.schedule).is_abandoned = true;

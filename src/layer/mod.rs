@@ -41,12 +41,19 @@ impl Layer {
     pub fn local(stream: &Stream, spec: &Spec, layout: Layout, largest: Shape) -> Result<Self> {
         let moe = Moe::plan(stream.backend(), spec)?;
         let path = Path::Local(Local::new(stream, &moe, layout, largest)?);
-        Self::new(stream, moe, largest, path)
+        Self::new(stream, moe, largest, || Ok(path))
     }
 
     /// One rank of a layer whose experts are spread over `exchange`, which receives by expert.
     pub fn parallel(stream: &Stream, exchange: Exchange) -> Result<Self> {
-        let spec = *exchange.spec();
+        Self::take_exchange(stream, &mut Some(exchange))
+    }
+
+    /// For bindings: [`Self::parallel`], but the exchange is left in place if that fails.
+    #[doc(hidden)]
+    pub fn take_exchange(stream: &Stream, exchange: &mut Option<Exchange>) -> Result<Self> {
+        let gone = || Error::invalid("exchange", "has been taken");
+        let spec = *exchange.as_ref().ok_or_else(gone)?.spec();
         if spec.is_by_token() {
             return Err(Error::invalid(
                 "exchange",
@@ -54,15 +61,21 @@ impl Layer {
             ));
         }
         let moe = Moe::plan(stream.backend(), spec.model())?;
-        Self::new(stream, moe, spec.largest_batch(), Path::Parallel(Box::new(exchange)))
+        let path = || Ok(Path::Parallel(Box::new(exchange.take().ok_or_else(gone)?)));
+        Self::new(stream, moe, spec.largest_batch(), path)
     }
 
-    fn new(stream: &Stream, moe: Moe, largest: Shape, path: Path) -> Result<Self> {
+    fn new(
+        stream: &Stream,
+        moe: Moe,
+        largest: Shape,
+        path: impl FnOnce() -> Result<Path>,
+    ) -> Result<Self> {
         if moe.spec().router.is_none() {
             return Err(Error::invalid("spec", "has no router"));
         }
         let routes = Buffer::new(stream, TokenViews::bytes(moe.spec(), largest))?;
-        Ok(Self { moe, largest, routes, tokens: 0, path })
+        Ok(Self { moe, largest, routes, tokens: 0, path: path()? })
     }
 
     /// The most rows that the experts get in one batch, padding included.

@@ -2,22 +2,23 @@
 
 use std::collections::BTreeMap;
 use std::sync::atomic::AtomicU64;
-use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 use super::address::{Location, this_process};
 use crate::backend::unique_id;
+use crate::fork::PerProcess;
 use crate::host::shared::Lease;
 use crate::ops::{Address, MemoryKind};
-use crate::{Backend, Error, Result, lock};
+use crate::{Backend, Error, Result};
 
 /// How long a drop waits for other processes to let go, before it leaves the freeing for later.
 const PATIENCE: Duration = Duration::from_secs(1);
 
 /// This process's arenas, by key.
-static LIVE: Mutex<BTreeMap<u64, Weak<Arena>>> = Mutex::new(BTreeMap::new());
+static LIVE: PerProcess<BTreeMap<u64, Weak<Arena>>> = PerProcess::new();
 /// Device memory that another process still has open.
-static RETIRED: Mutex<Vec<Mapping>> = Mutex::new(Vec::new());
+static RETIRED: PerProcess<Vec<Mapping>> = PerProcess::new();
 
 /// One rank's. Each rank of this process that writes it holds it until its own stream is idle.
 #[derive(Debug)]
@@ -36,7 +37,7 @@ pub(super) struct Arena {
 
 impl Arena {
     pub fn new(backend: &Backend, bytes: usize, across_processes: bool) -> Result<Arc<Self>> {
-        lock(&RETIRED).retain(|retired| !retired.try_free());
+        RETIRED.lock().retain(|retired| !retired.try_free());
         let mut location = Location { process: this_process(), key: unique_id(), handle: vec![] };
         let (address, lease) = if across_processes {
             let lease = Lease::offer(&mut location.handle)?;
@@ -48,14 +49,14 @@ impl Arena {
         };
         let (backend, ticket, group) = (backend.clone(), AtomicU64::new(0), OnceLock::new());
         let arena = Arc::new(Self { backend, address, location, ticket, bytes, group, lease });
-        lock(&LIVE).insert(arena.location.key, Arc::downgrade(&arena));
+        LIVE.lock().insert(arena.location.key, Arc::downgrade(&arena));
         Ok(arena)
     }
 
     /// The arena of a rank of `group` that is in this process.
     pub fn join(group: u64, rank: usize, key: u64, bytes: usize) -> Result<Arc<Self>> {
         let refuse = |what| Error::invalid("addresses", format!("name rank {rank}, which {what}"));
-        let found = lock(&LIVE).get(&key).and_then(Weak::upgrade);
+        let found = LIVE.lock().get(&key).and_then(Weak::upgrade);
         let arena = found.filter(|arena| arena.bytes == bytes).ok_or_else(|| refuse("is gone"))?;
         if *arena.group.get_or_init(|| group) != group {
             return Err(refuse("has been connected to other ranks"));
@@ -66,18 +67,21 @@ impl Arena {
 
 impl Drop for Arena {
     fn drop(&mut self) {
-        lock(&LIVE).remove(&self.location.key);
+        LIVE.lock().remove(&self.location.key);
         let Self { address, bytes, .. } = *self;
         let Some(lease) = self.lease.take() else {
             // SAFETY: every rank that could use it has waited for its stream and let go.
             let _ = unsafe { self.backend.runtime().free(address, bytes, MemoryKind::Peer) };
             return;
         };
+        if lease.is_inherited() {
+            return;
+        }
         let mapping = Mapping { backend: self.backend.clone(), address, lease };
         let start = Instant::now();
         while !mapping.try_free() {
             if start.elapsed() > PATIENCE {
-                return lock(&RETIRED).push(mapping);
+                return RETIRED.lock().push(mapping);
             }
             std::thread::sleep(Duration::from_millis(1));
         }
@@ -124,5 +128,6 @@ impl Drop for Imported {
     fn drop(&mut self) {
         // SAFETY: no work of ours uses it any more.
         let _ = unsafe { self.0.backend.runtime().close_shared(self.0.address) };
+        self.0.lease.give_back();
     }
 }

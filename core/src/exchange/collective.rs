@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use super::memory::Memory;
+use crate::fork::Process;
 use crate::ops::{
     Address, Collective, Cursor, Delivery, Matrix, Peer, Span, Transfer, Wait, Wiring,
 };
@@ -18,13 +19,14 @@ pub struct Communicator {
     library: Arc<Mutex<dyn Collective>>,
     rank: usize,
     ranks: usize,
+    pub(super) process: Process,
 }
 
 impl Communicator {
     /// For transports.
     #[doc(hidden)]
     pub fn new(library: impl Collective, rank: usize, ranks: usize) -> Self {
-        Self { library: Arc::new(Mutex::new(library)), rank, ranks }
+        Self { library: Arc::new(Mutex::new(library)), rank, ranks, process: Process::current() }
     }
 
     /// This rank.
@@ -39,6 +41,7 @@ impl Communicator {
 
     /// Waits, and returns every rank's bytes in rank order. All ranks call it, with as many bytes.
     pub fn all_gather(&self, stream: &Stream, ours: &[u8], deadline: Duration) -> Result<Vec<u8>> {
+        self.process.check("communicator")?;
         let (bytes, wait) = (ours.len(), Wait { deadline, phase: Phase::Counts });
         let (mut ours, mut all) =
             (Buffer::from_slice(stream, ours)?, Buffer::new(stream, bytes * self.ranks)?);

@@ -10,6 +10,7 @@ use super::memory::{Allocations, ArenaParts, Memory, SORT_BYTES_PER_BUCKET};
 use super::report::Report;
 use super::shared_card::SharedCardBarrier;
 use super::{Communicator, Exchange, ExchangeSpec, Holdings, Transport};
+use crate::fork::Process;
 use crate::limits::at_most;
 use crate::ops::{Address, Delivery, KernelSet, Peer};
 use crate::stream::Event;
@@ -63,6 +64,7 @@ impl Endpoint {
             planned: Event::new(backend)?,
             barrier: SharedCardBarrier::new(own.clone(), spec.ranks),
             collective: None,
+            process: Process::current(),
             lost: None,
             is_mid_step: false,
             is_capturing: false,
@@ -85,6 +87,7 @@ impl Endpoint {
     /// waits for none of them. If one has another configuration, the error names the field.
     pub fn connect(self, addresses: &[impl AsRef<[u8]>]) -> Result<Exchange> {
         let Self { mut exchange, own, address } = self;
+        exchange.process = Process::current();
         let (geometry, rank, backend) = (exchange.geometry, exchange.rank(), &own.backend);
         let agreement = Agreement::new(&geometry, backend.info().backend);
         let group = addresses
@@ -131,6 +134,7 @@ impl Exchange {
     /// Sets up one rank of an exchange whose transport is a collective. All ranks of `communicator`
     /// call this together. If one has another configuration, the error names the field.
     pub fn over(stream: &Stream, spec: &ExchangeSpec, communicator: &Communicator) -> Result<Self> {
+        communicator.process.check("communicator")?;
         if Geometry::of(spec)?.delivery == Delivery::Direct {
             let reason = "is peer memory, so the exchange is made by an Endpoint";
             return Err(Error::invalid("transport", reason));

@@ -25,6 +25,7 @@ pub use round::{Round, TokenBatch};
 pub use spec::{ExchangeSize, ExchangeSpec, Transport};
 pub use step::{Routes, Step};
 
+use crate::fork::Process;
 use crate::ops::report as word;
 use crate::stream::Event;
 use crate::{Buffer, Error, Phase, Result, Stream};
@@ -42,6 +43,8 @@ pub struct Exchange {
     planned: Event,
     barrier: shared_card::SharedCardBarrier,
     collective: Option<collective::CollectiveTransport>,
+    /// The one that connected it. A forked child would write the same memory at every peer.
+    process: Process,
     /// What ended the exchange, if the host saw it first.
     lost: Option<Error>,
     /// Whether peers expect more of the current step. A step can be forgotten instead of dropped.
@@ -136,10 +139,12 @@ impl Exchange {
     }
 
     fn failure(&self) -> Result<()> {
+        self.process.check("exchange")?;
         self.lost.clone().map_or_else(|| self.report.failure(), Err)
     }
 
     fn admit(&self, stream: &Stream) -> Result<()> {
+        self.process.check("exchange")?;
         stream.serves(self.workspace.stream().backend())?;
         stream.admit("exchange", self.workspace.stream().place())
     }
@@ -148,6 +153,9 @@ impl Exchange {
 impl Drop for Exchange {
     fn drop(&mut self) {
         self.barrier.leave();
+        if !self.process.is_current() {
+            std::mem::forget(self.collective.take());
+        }
         let stream = self.workspace.stream();
         if let Some(collective) = &self.collective {
             let _ = collective.wait(stream, Phase::Returns);

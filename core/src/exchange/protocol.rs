@@ -159,7 +159,12 @@ impl Exchange {
         if std::mem::take(&mut self.is_mid_step) && self.is_capturing {
             // Nothing has run, and the graph is of no use.
             return;
+        } else if !self.process.is_current() {
+            // The parent goes on with the step.
+            return;
         }
+        let gave_up = Error::PeerLost { peer: self.rank(), phase };
+        let cause = if cause == crate::interrupt::error() { gave_up } else { cause };
         self.lost = Some(self.failure().err().unwrap_or(cause));
         if let Some(collective) = &self.collective {
             // Only here can a transfer that will never end be aborted, and the stream be freed.
@@ -193,7 +198,7 @@ impl Exchange {
             self.barrier.announce(call.round, call.phase);
         }
         if call.waits {
-            let missing = self.barrier.wait(call.round, call.phase, wiring.deadline);
+            let missing = self.barrier.wait(self.rank(), call.round, call.phase, wiring.deadline);
             if missing.is_some() {
                 self.ops().handshake(
                     stream.raw,

@@ -3,6 +3,7 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::geometry::Geometry;
+use crate::fork::Process;
 use crate::ops::{Address, FAILED, MISPLACED, MemoryKind, report};
 use crate::{Buffer, Error, Phase, Result, Stream};
 
@@ -11,12 +12,16 @@ pub(super) struct Report {
     pub words: Buffer,
     /// The steps with too many rounds that the caller knows of.
     overflows_seen: u32,
+    process: Process,
 }
 
 impl Report {
     pub fn new(stream: &Stream, bytes: usize) -> Result<Self> {
-        let report =
-            Self { words: Buffer::of_kind(stream, bytes, MemoryKind::Mapped)?, overflows_seen: 0 };
+        let report = Self {
+            words: Buffer::of_kind(stream, bytes, MemoryKind::Mapped)?,
+            overflows_seen: 0,
+            process: Process::current(),
+        };
         report.atomics().iter().for_each(|word| word.store(0, Ordering::Release));
         Ok(report)
     }
@@ -31,6 +36,10 @@ impl Report {
     }
 
     fn atomics(&self) -> &[AtomicU64] {
+        // A driver does not pass its mappings on to a forked child.
+        if !self.process.is_current() && !self.words.stream().backend().info().is_host {
+            return &[];
+        }
         // SAFETY: the host reaches mapped memory, and all that write these words do so atomically.
         unsafe { self.address().slice(self.words.bytes() / 8) }
     }

@@ -68,8 +68,15 @@ impl SharedCardBarrier {
         self.step += 1;
     }
 
-    /// Waits for the neighbours' signals, and returns the first that missed the deadline.
-    pub fn wait(&mut self, round: usize, phase: Phase, deadline: Duration) -> Option<usize> {
+    /// Waits for the neighbours' signals, and returns the first that missed the deadline, or our own
+    /// `rank` if the wait is interrupted.
+    pub fn wait(
+        &mut self,
+        rank: usize,
+        round: usize,
+        phase: Phase,
+        deadline: Duration,
+    ) -> Option<usize> {
         let (ticket, mut backoff, mut pause) =
             (self.ticket(round, phase), Backoff::start(), Duration::ZERO);
         loop {
@@ -86,6 +93,8 @@ impl SharedCardBarrier {
             }
             if first_late.is_none() || backoff.waited() > deadline {
                 return first_late;
+            } else if backoff.is_interrupted() {
+                return Some(rank);
             }
             pause = backoff.pause();
         }

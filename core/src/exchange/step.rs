@@ -166,6 +166,7 @@ impl<'a> Step<'a> {
         moves: impl FnOnce(&mut Exchange) -> Result<T>,
     ) -> Result<T> {
         let (stream, exchange) = (self.stream, self.exchange());
+        exchange.process.check("exchange")?;
         moves(exchange).inspect_err(|error| exchange.give_up(stream, error.clone(), phase))
     }
 

@@ -1,7 +1,8 @@
 use std::marker::PhantomData;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use super::{ExpertBatch, Experts};
+use crate::fork::{Stay, Users};
 use crate::limits::{
     MAX_EXPERTS, MAX_HIDDEN, MAX_ROWS, MAX_SHARED_EXPERTS, at_most, hidden_size, positive,
 };
@@ -46,8 +47,17 @@ pub struct GatedMlp<'w> {
     shape: MlpShape,
     table: Buffer,
     /// Locked for a call, which on the CPU is when it is used. A device's stream orders the uses.
-    scratch: Arc<Mutex<Scratch>>,
+    scratch: Arc<SharedScratch>,
     weights: PhantomData<View<'w>>,
+}
+
+#[derive(Debug)]
+struct SharedScratch(Mutex<Scratch>, Users);
+
+impl SharedScratch {
+    fn lock(&self) -> Result<(MutexGuard<'_, Scratch>, Stay<'_>)> {
+        self.1.enter("experts").map(|stay| (lock(&self.0), stay))
+    }
 }
 
 #[derive(Debug)]
@@ -64,7 +74,8 @@ impl<'w> GatedMlp<'w> {
     pub fn new(stream: &Stream, experts: &[MlpWeights<'w>], max_rows: usize) -> Result<Self> {
         let scratch =
             Scratch { buffer: Buffer::new(stream, 0)?, is_captured: false, retired: Vec::new() };
-        let mut mlp = Self::with_scratch(stream, experts, Arc::new(Mutex::new(scratch)))?;
+        let scratch = SharedScratch(Mutex::new(scratch), Users::default());
+        let mut mlp = Self::with_scratch(stream, experts, Arc::new(scratch))?;
         mlp.reserve(max_rows).map(|()| mlp)
     }
 
@@ -78,7 +89,7 @@ impl<'w> GatedMlp<'w> {
     /// allocates anew, but keeps the old scratch too if a graph has captured it.
     pub fn reserve(&mut self, max_rows: usize) -> Result<()> {
         at_most("the number of rows", max_rows, MAX_ROWS)?;
-        let (stream, mut scratch) = (self.table.stream(), lock(&self.scratch));
+        let (stream, (scratch, _)) = (self.table.stream(), &mut self.scratch.lock()?);
         let needed = match self.shape.experts {
             0 => 0,
             _ => scratch_bytes(stream.backend.ops.mlp_scratch_bytes(&self.shape, max_rows)),
@@ -95,7 +106,7 @@ impl<'w> GatedMlp<'w> {
     fn with_scratch(
         stream: &Stream,
         experts: &[MlpWeights<'w>],
-        scratch: Arc<Mutex<Scratch>>,
+        scratch: Arc<SharedScratch>,
     ) -> Result<Self> {
         at_most("the number of experts", experts.len(), MAX_EXPERTS + MAX_SHARED_EXPERTS)?;
         let mut shape = MlpShape { experts: 0, hidden: 0, intermediate: 0, dtype: DType::F32 };
@@ -152,7 +163,7 @@ impl<'w> GatedMlp<'w> {
             return Ok(());
         }
         let needed = backend.ops.mlp_scratch_bytes(&self.shape, input.rows);
-        let Scratch { buffer: scratch, is_captured, .. } = &mut *lock(&self.scratch);
+        let Scratch { buffer: scratch, is_captured, .. } = &mut *self.scratch.lock()?.0;
         *is_captured = *is_captured || stream.is_capturing()?;
         if scratch_bytes(needed) > scratch.bytes() {
             let reason = format!("has {} rows, more than the experts' max_rows", input.rows);

@@ -68,16 +68,23 @@ pub fn wait<F: Flag>(
 pub struct Backoff {
     start: Instant,
     waited: Duration,
+    /// When to ask next whether the wait is interrupted.
+    next_question: Duration,
 }
 
 impl Backoff {
     const SPIN: Duration = Duration::from_micros(2);
     const YIELD: Duration = Duration::from_micros(300);
     const LONGEST_SLEEP: Duration = Duration::from_millis(1);
+    const BETWEEN_QUESTIONS: Duration = Duration::from_millis(50);
 
     /// Starts the clock.
     pub fn start() -> Self {
-        Self { start: Instant::now(), waited: Duration::ZERO }
+        Self {
+            start: Instant::now(),
+            waited: Duration::ZERO,
+            next_question: Self::BETWEEN_QUESTIONS,
+        }
     }
 
     /// Pauses, and returns the time since the last pause ended.
@@ -97,6 +104,15 @@ impl Backoff {
     pub fn pause_awake(&mut self) {
         std::thread::yield_now();
         self.waited = self.start.elapsed();
+    }
+
+    /// Whether the waiter should give up, by [`interrupt::allow`](crate::interrupt::allow).
+    pub fn is_interrupted(&mut self) -> bool {
+        let is_due = self.waited >= self.next_question;
+        if is_due {
+            self.next_question = self.waited + Self::BETWEEN_QUESTIONS;
+        }
+        is_due && crate::interrupt::is_requested()
     }
 
     /// The time from the start to the end of the last pause.

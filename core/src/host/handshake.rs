@@ -146,15 +146,17 @@ impl<'a> Rank<'a> {
     fn wait(&self, phase: Phase) -> Result<(), u64> {
         // SAFETY: as in `signal`.
         let ours = unsafe { self.wiring.flags.slice::<AtomicU64>(self.wiring.ranks) };
-        let mut backoff = None;
+        let (mut backoff, mut is_interrupted) = (None, false);
         flags::wait(ours, self.state.epoch, phase, |late| {
             let backoff = backoff.get_or_insert_with(Backoff::start);
             let ticks = backoff.pause().as_nanos() as u64;
             for peer in late {
                 self.report[report::WAITS + peer].fetch_add(ticks, Ordering::Relaxed);
             }
-            backoff.waited() < self.wiring.deadline
+            is_interrupted = backoff.is_interrupted();
+            !is_interrupted && backoff.waited() < self.wiring.deadline
         })
+        .map_err(|told| if is_interrupted { flags::failure(self.wiring.rank, phase) } else { told })
     }
 
     fn fail(&mut self, failure: u64) {

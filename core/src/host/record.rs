@@ -36,7 +36,9 @@ impl Entry<'_> {
         if is_on == 0 {
             return None;
         }
-        while lock.swap(1, Ordering::Acquire) != 0 {
+        // A holder from before a fork is gone, and its lock counts as free.
+        let here = crate::fork::Process::current().number().into();
+        while lock.swap(here, Ordering::Acquire) == here {
             std::thread::yield_now();
         }
         // SAFETY: the lock makes these words, and the layer's rows, ours alone.

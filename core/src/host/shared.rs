@@ -6,15 +6,15 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io;
-use std::sync::Mutex;
 
 use memmap2::MmapRaw;
 
+use crate::fork::{PerProcess, Process};
 use crate::ops::Address;
-use crate::{Error, Result, lock};
+use crate::{Error, Result};
 
 /// By address. The file stays open for peers that have yet to map it.
-static MAPPINGS: Mutex<BTreeMap<u64, (MmapRaw, File)>> = Mutex::new(BTreeMap::new());
+static MAPPINGS: PerProcess<BTreeMap<u64, (MmapRaw, File)>> = PerProcess::new();
 
 fn failed(call: &'static str, error: &io::Error) -> Error {
     Error::Driver { call, code: error.raw_os_error().unwrap_or(0), message: error.to_string() }
@@ -23,7 +23,7 @@ fn failed(call: &'static str, error: &io::Error) -> Error {
 fn map(file: File) -> Result<Address> {
     let mapping = MmapRaw::map_raw(&file).map_err(|error| failed("mmap", &error))?;
     let address = Address::of(mapping.as_mut_ptr());
-    lock(&MAPPINGS).insert(address.0, (mapping, file));
+    MAPPINGS.lock().insert(address.0, (mapping, file));
     Ok(address)
 }
 
@@ -46,21 +46,21 @@ pub fn open(handle: &[u8], bytes: usize) -> Result<Address> {
 ///
 /// This process does not use the memory again.
 pub unsafe fn release(address: Address) -> Result<()> {
-    let mapping = lock(&MAPPINGS).remove(&address.0);
+    let mapping = MAPPINGS.lock().remove(&address.0);
     mapping.map(drop).ok_or_else(|| Error::invalid("address", "is not of shared memory"))
 }
 
 /// Tells a process whether others still use what it shared. They hold a lock on an empty file,
 /// which the kernel releases if they exit.
 #[derive(Debug)]
-pub(crate) struct Lease(File);
+pub(crate) struct Lease(File, Process);
 
 impl Lease {
     /// The owner's end. Appends to `handle` what [`Self::take`] needs.
     pub fn offer(handle: &mut Vec<u8>) -> Result<Self> {
         let (file, words) = system::create(0).map_err(|error| failed("memfd_create", &error))?;
         handle.extend(bytemuck::bytes_of(&words));
-        Ok(Self(file))
+        Ok(Self(file, Process::current()))
     }
 
     /// A user's end, and the rest of the handle.
@@ -74,7 +74,20 @@ impl Lease {
             // The owner may have ended the lease and gone in between.
             open().map(|_| file)
         });
-        Ok((Self(locked.map_err(|error| failed("opening a peer's memory", &error))?), rest))
+        let file = locked.map_err(|error| failed("opening a peer's memory", &error))?;
+        Ok((Self(file, Process::current()), rest))
+    }
+
+    /// Whether this is a forked child's copy, which shares the lock with the parent's.
+    pub fn is_inherited(&self) -> bool {
+        !self.1.is_current()
+    }
+
+    /// Ends a user's lease. Closing the file would not, while a forked child has it too.
+    pub fn give_back(&self) {
+        if !self.is_inherited() {
+            let _ = self.0.unlock();
+        }
     }
 
     /// Whether no user is left. If so, none can come.

@@ -1,7 +1,8 @@
 use std::ffi::{CStr, c_char};
 
+use moeity_core::fork::Claim;
 use moeity_core::ops::{Address, MemoryKind, RawEvent, RawGraph, RawStream};
-use moeity_core::{DeviceInfo, Result};
+use moeity_core::{DeviceInfo, Error, Result};
 use moeity_kernels::Launch;
 
 /// Both vendors' handle of memory between processes.
@@ -118,6 +119,7 @@ pub unsafe trait Driver: Sized + Send + Sync + 'static {
         make: impl FnOnce(&Self) -> Result<T>,
         undo: impl FnOnce(&Self, T) -> Result<()>,
     ) -> Result<T> {
+        claim_drivers()?;
         let Some(outer) = self.enter()? else { return make(self) };
         let made = make(self);
         // SAFETY: this thread entered above, and is still inside for as long as leaving fails.
@@ -127,6 +129,15 @@ pub unsafe trait Driver: Sized + Send + Sync + 'static {
         let _ = leave();
         undone.and(Err(error))
     }
+}
+
+/// Comes before a call to a driver. One that has started does not survive a fork.
+#[inline]
+pub fn claim_drivers() -> Result<()> {
+    static DRIVERS: Claim = Claim::new();
+    let reason = "this process was forked from one that had used a GPU; spawn it instead";
+    let refusal = || Error::Unavailable { backend: "GPU", reason: reason.into() };
+    DRIVERS.take().then_some(()).ok_or_else(refusal)
 }
 
 /// A string from a vendor's library, which may be null.

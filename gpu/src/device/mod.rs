@@ -6,7 +6,7 @@ mod runtime;
 
 use std::sync::{Mutex, OnceLock};
 
-pub use driver::{Direction, Driver, IpcHandle, text_of};
+pub use driver::{Direction, Driver, IpcHandle, claim_drivers, text_of};
 use moeity_core::DeviceInfo;
 use moeity_kernels::Kernel;
 

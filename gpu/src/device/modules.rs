@@ -64,6 +64,7 @@ unsafe impl<D: Driver> Device for Gpu<D> {
         if !kernels.iter().any(is_missing) {
             return Ok(());
         }
+        super::claim_drivers()?;
         let _loading = self.loading.lock().unwrap_or_else(PoisonError::into_inner);
         let mut missing: Vec<_> = kernels.iter().copied().filter(is_missing).collect();
         missing.sort_by_key(|kernel| kernel.index());

@@ -3,9 +3,12 @@
 use std::time::Duration;
 
 use moeity_core::ops::{ALIGNMENT, Address, MemoryKind, RawEvent, RawGraph, RawStream, Runtime};
-use moeity_core::{DeviceInfo, Error, Result};
+use moeity_core::{DeviceInfo, Error, Result, interrupt};
 
 use super::{Direction, Driver, Gpu};
+
+/// `CUDA_ERROR_NOT_READY` and `hipErrorNotReady`.
+const NOT_READY: i32 = 600;
 
 /// `driver.$method(..)` with the device current.
 macro_rules! forward {
@@ -92,6 +95,7 @@ unsafe impl<D: Driver> Runtime for Gpu<D> {
     }
 
     unsafe fn upload(&self, stream: RawStream, to: Address, from: &[u8]) -> Result<()> {
+        interrupt::poll(|| forward!(self.is_idle(stream)))?;
         let host = Address(from.as_ptr() as u64);
         // SAFETY: the device is current, and the slice is borrowed until the wait is over.
         self.driver.within(|driver| unsafe {
@@ -101,6 +105,7 @@ unsafe impl<D: Driver> Runtime for Gpu<D> {
     }
 
     unsafe fn download(&self, stream: RawStream, from: Address, to: &mut [u8]) -> Result<()> {
+        interrupt::poll(|| forward!(self.is_idle(stream)))?;
         let host = Address(to.as_mut_ptr() as u64);
         // SAFETY: the device is current, and the slice is borrowed until the wait is over.
         self.driver.within(|driver| unsafe {
@@ -135,6 +140,7 @@ unsafe impl<D: Driver> Runtime for Gpu<D> {
     }
 
     unsafe fn synchronize(&self, stream: RawStream) -> Result<()> {
+        interrupt::poll(|| forward!(self.is_idle(stream)))?;
         forward!(self.synchronize(stream))
     }
 
@@ -158,6 +164,10 @@ unsafe impl<D: Driver> Runtime for Gpu<D> {
     }
 
     unsafe fn elapsed(&self, start: RawEvent, end: RawEvent) -> Result<Duration> {
+        interrupt::poll(|| match forward!(self.milliseconds(end, end)) {
+            Err(Error::Driver { code: NOT_READY, .. }) => Ok(false),
+            done => done.map(|_| true),
+        })?;
         forward!(self.wait_for(end))?;
         let seconds = f64::from(forward!(self.milliseconds(start, end))?) / 1e3;
         Ok(Duration::try_from_secs_f64(seconds).unwrap_or_default())

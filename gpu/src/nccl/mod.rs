@@ -160,6 +160,8 @@ impl Group {
                     "deadline",
                     "passed, and the library cannot say whom it waits for",
                 ));
+            } else if backoff.is_interrupted() {
+                return Err(moeity_core::interrupt::error());
             }
             backoff.pause();
         }

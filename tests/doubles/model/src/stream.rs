@@ -128,6 +128,9 @@ impl State {
         self.current()?;
         let is_own = self.events.get(start)?.context == self.events.get(end)?.context;
         Status::InvalidHandle.unless(is_own, "the events are of two contexts")?;
+        if let Record::Queued(mark, _) = self.events.get(end)?.record {
+            self.poll(mark);
+        }
         let mut time = |event| match self.events.get(event)? {
             Event { is_timed: true, record: Record::Queued(_, time), .. } => {
                 time.get().copied().ok_or_else(|| Status::NotReady.because("it is still queued"))
