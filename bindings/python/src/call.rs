@@ -1,6 +1,7 @@
 //! The arrays of one call: all on one device, and outputs apart from the rest.
 
 use std::cell::RefCell;
+use std::ops::Range;
 
 use moeity::{DType, Shared, Status, Stream, View, ViewMut};
 use pyo3::prelude::*;
@@ -8,6 +9,8 @@ use pyo3::prelude::*;
 use crate::device::{Device, arrays};
 use crate::dlpack::{Array, name_of};
 use crate::error::{Result, invalid};
+use crate::storage::Storage;
+use crate::wait::interruptible;
 
 pub type Object<'py> = Bound<'py, PyAny>;
 
@@ -41,8 +44,9 @@ impl<'py> Call<'py> {
     }
 
     pub fn input(&self, argument: &'static str, object: &Object<'py>) -> Result<View<'_>> {
+        let array = Array::new(argument, object)?;
         // SAFETY: the call holds the array, and has checked its device.
-        self.hold(argument, object, false, |array| Ok(unsafe { array.view() }))
+        self.hold(argument, array, false, |array| Ok(unsafe { array.view() }))
     }
 
     pub fn optional(
@@ -64,9 +68,11 @@ impl<'py> Call<'py> {
         let empty = || {
             arrays(self.like.py())?.call_method1("empty", (&self.like, dimensions, name_of(dtype)))
         };
+        let borrow = if given.is_some() { Array::new } else { Array::unshared };
         let object = given.map_or_else(empty, Ok)?;
+        let array = borrow(argument, &object)?;
         // SAFETY: the call holds the array, and has checked its device and that it is apart.
-        let view = self.hold(argument, &object, true, |array| unsafe { array.view_mut() })?;
+        let view = self.hold(argument, array, true, |array| unsafe { array.view_mut() })?;
         Ok((object, view))
     }
 
@@ -76,7 +82,7 @@ impl<'py> Call<'py> {
         work: impl FnOnce(&Stream) -> moeity::Result<T> + Send,
     ) -> Result<T> {
         let stream = &self.stream;
-        Ok(self.like.py().detach(|| work(stream))?)
+        interruptible(self.like.py(), || work(stream))
     }
 
     /// Refuses something whose memory is on another device.
@@ -88,28 +94,45 @@ impl<'py> Call<'py> {
         Err(invalid(argument, format!("is on {device}, but `{first}` is on {}", self.device)))
     }
 
+    /// Refuses an output in `span`, which the call reads. `name` says whose that is.
+    pub fn keep_outputs_from(&self, span: Range<u64>, name: impl Fn() -> String) -> Result<()> {
+        let refuse = |argument| Err(invalid(argument, format!("overlaps {}", name())));
+        self.clash(span, false).map_or(Ok(()), refuse)
+    }
+
+    /// The first argument that cannot share `span` with another use of it.
+    pub fn clash(&self, span: Range<u64>, is_written: bool) -> Option<&'static str> {
+        let clashes = |(_, other, is_other_written): &&(_, Array, bool)| {
+            (is_written || *is_other_written)
+                && span.start.max(other.span().start) < span.end.min(other.span().end)
+        };
+        self.held.borrow().iter().find(clashes).map(|found| found.0)
+    }
+
+    /// The arguments' storages, which Python code that runs during the call could change.
+    pub fn storages(&self) -> Vec<(&'static str, Storage)> {
+        let copy = |(argument, array, _): &(_, Array, _)| {
+            array.storage.as_ref().map(|storage| (*argument, storage.clone_ref(self.like.py())))
+        };
+        self.held.borrow().iter().filter_map(copy).collect()
+    }
+
     fn hold<T>(
         &self,
         argument: &'static str,
-        object: &Object<'py>,
+        array: Array,
         is_written: bool,
         view: impl FnOnce(&Array) -> moeity::Result<T>,
     ) -> Result<T> {
-        let array = Array::new(argument, object)?;
         self.admit(argument, array.device)?;
         if is_written && array.is_read_only {
             return Err(invalid(argument, "is read-only"));
         }
-        let (ours, mut held) = (array.span(), self.held.borrow_mut());
-        let clashes = |(_, other, is_other_written): &&(_, Array, bool)| {
-            (is_written || *is_other_written)
-                && ours.start.max(other.span().start) < ours.end.min(other.span().end)
-        };
-        if let Some((other, ..)) = held.iter().find(clashes) {
+        if let Some(other) = self.clash(array.span(), is_written) {
             return Err(invalid(argument, format!("overlaps `{other}`")));
         }
         let view = view(&array)?;
-        held.push((argument, array, is_written));
+        self.held.borrow_mut().push((argument, array, is_written));
         Ok(view)
     }
 }

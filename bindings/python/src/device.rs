@@ -1,10 +1,12 @@
 //! Devices as DLPack names them, and each one's backend.
 
 use std::fmt;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use moeity::backend::{Cpu, cuda, rocm};
 use moeity::{Backend, Stream};
+use moeity_core::fork::PerProcess;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 
@@ -24,7 +26,10 @@ pub struct Device {
     pub ordinal: i32,
 }
 
-static BACKENDS: Mutex<Vec<(Device, Backend)>> = Mutex::new(Vec::new());
+/// A forked child starts threads of its own, and is refused a GPU that its parent has used.
+static BACKENDS: PerProcess<Vec<(Device, Backend)>> = PerProcess::new();
+/// From `set_num_threads`, or 0. A child inherits it.
+static THREADS: AtomicUsize = AtomicUsize::new(0);
 
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
@@ -39,9 +44,10 @@ pub fn arrays(py: Python<'_>) -> PyResult<&Bound<'_, PyModule>> {
 /// Sets the CPU threads, the caller's included, of everything made from now on.
 #[pyfunction]
 pub fn set_num_threads(threads: usize) -> Result<()> {
-    let (backend, mut all) = (Cpu::new().threads(threads).backend()?, lock(&BACKENDS));
+    let (backend, mut all) = (Cpu::new().threads(threads).backend()?, BACKENDS.lock());
     all.retain(|(device, _)| *device != Device::HOST);
     all.push((Device::HOST, backend));
+    THREADS.store(threads, Ordering::Relaxed);
     Ok(())
 }
 
@@ -69,14 +75,17 @@ impl Device {
     }
 
     pub fn backend(self) -> moeity::Result<Backend> {
-        let mut all = lock(&BACKENDS);
+        let mut all = BACKENDS.lock();
         if let Some((_, backend)) = all.iter().find(|(device, _)| *device == self) {
             return Ok(backend.clone());
         }
         let backend = match self.kind {
             CUDA => cuda(self.ordinal as usize),
             ROCM => rocm(self.ordinal as usize),
-            _ => Cpu::new().backend(),
+            _ => match THREADS.load(Ordering::Relaxed) {
+                0 => Cpu::new().backend(),
+                threads => Cpu::new().threads(threads).backend(),
+            },
         }?;
         all.push((self, backend.clone()));
         Ok(backend)

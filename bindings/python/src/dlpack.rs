@@ -5,12 +5,13 @@ use std::ops::Range;
 use std::ptr::null_mut;
 
 use moeity::{DType, View, ViewMut};
-use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
+use pyo3::{ffi, intern};
 
 use crate::device::{Device, arrays};
 use crate::error::{Result, invalid, wrong_type};
+use crate::storage::Storage;
 
 const VERSIONED: &CStr = c"dltensor_versioned";
 const UNVERSIONED: &CStr = c"dltensor";
@@ -78,8 +79,12 @@ struct Versioned {
 
 /// A caller's array as a matrix whose rows are all dimensions but the last.
 pub struct Array {
-    /// Never consumed, so it keeps the memory until it is dropped.
+    /// Never consumed, so it keeps the array until it is dropped.
     _capsule: Py<PyCapsule>,
+    /// Keeps NumPy's memory in place.
+    _pin: Py<PyAny>,
+    /// PyTorch's memory cannot be kept in place, so it is watched.
+    pub storage: Option<Storage>,
     view: View<'static>,
     pub device: Device,
     pub dimensions: Vec<usize>,
@@ -88,8 +93,20 @@ pub struct Array {
 
 impl Array {
     pub fn new(argument: &'static str, object: &Bound<'_, PyAny>) -> Result<Self> {
-        let capsule = arrays(object.py())?.call_method1("capsule", (argument, object))?;
-        let capsule = capsule.cast_into::<PyCapsule>().map_err(PyErr::from)?;
+        Self::borrow(argument, object, true)
+    }
+
+    /// For an array that we have just made, and that nobody else can move.
+    pub fn unshared(argument: &'static str, object: &Bound<'_, PyAny>) -> Result<Self> {
+        Self::borrow(argument, object, false)
+    }
+
+    fn borrow(argument: &'static str, object: &Bound<'_, PyAny>, may_move: bool) -> Result<Self> {
+        let py = object.py();
+        let (capsule, storage, pin): (Bound<'_, PyCapsule>, Option<Bound<'_, PyAny>>, _) =
+            arrays(py)?
+                .call_method1(intern!(py, "borrow"), (argument, object, may_move))?
+                .extract()?;
         // SAFETY: a capsule's name says which struct it holds, and the version leads that in all.
         let (tensor, flags) = unsafe {
             if let Ok(pointer) = capsule.pointer_checked(Some(VERSIONED)) {
@@ -133,22 +150,41 @@ impl Array {
                 format!("has shape {dimensions:?} and strides {strides:?}; it must be contiguous"),
             )
         })?;
-        // SAFETY: the capsule keeps the memory, and callers give the view only to its device.
-        let view = unsafe {
-            View::from_raw(tensor.data as u64 + tensor.byte_offset, dtype, rows, cols, stride)
-        };
+        let (address, storage) =
+            (tensor.data as u64 + tensor.byte_offset, storage.map(Storage::new).transpose()?);
+        if let Some(storage) = &storage {
+            storage.check(argument, span_at(address, dtype, [rows, cols, stride]))?;
+        }
+        // SAFETY: the memory is there, and callers give the view only to its device.
+        let view = unsafe { View::from_raw(address, dtype, rows, cols, stride) };
         Ok(Self {
             view: view.map_err(|error| invalid(argument, format!("cannot be used: {error}")))?,
             device: Device::new(argument, (tensor.device.kind, tensor.device.ordinal))?,
             dimensions,
             is_read_only: flags & READ_ONLY != 0,
             _capsule: capsule.unbind(),
+            _pin: pin,
+            storage,
         })
+    }
+
+    /// Takes the array where its storage has gone.
+    pub fn follow(&mut self, py: Python<'_>, argument: &'static str) -> Result<()> {
+        let (Some(storage), view) = (&self.storage, self.view) else { return Ok(()) };
+        let (storage, span) = storage.follow(py, self.span())?;
+        storage.check(argument, span.clone())?;
+        // SAFETY: as in `borrow`.
+        self.view = unsafe {
+            View::from_raw(span.start, view.dtype(), view.rows(), view.cols(), view.row_stride())
+        }?;
+        self.storage = Some(storage);
+        Ok(())
     }
 
     /// # Safety
     ///
-    /// The view goes only to the array's device, and not beyond the life of `self`.
+    /// The view goes only to the array's device, and not beyond the life of `self` or a change of
+    /// its storage.
     pub unsafe fn view<'a>(&self) -> View<'a> {
         self.view
     }
@@ -170,15 +206,26 @@ impl Array {
         }
     }
 
-    /// From its first byte to its last.
     pub fn span(&self) -> Range<u64> {
-        let view = self.view;
-        let elements = match view.rows().min(view.cols()) {
-            0 => 0,
-            _ => (view.rows() - 1) * view.row_stride() + view.cols(),
-        };
-        view.address()..view.address() + (elements * view.dtype().size()) as u64
+        span_of(self.view)
     }
+}
+
+/// From a view's first byte to its last.
+pub fn span_of(view: View<'_>) -> Range<u64> {
+    span_at(view.address(), view.dtype(), [view.rows(), view.cols(), view.row_stride()])
+}
+
+fn span_at(address: u64, dtype: DType, [rows, cols, stride]: [usize; 3]) -> Range<u64> {
+    let elements = match rows.min(cols) {
+        0 => 0,
+        _ => (rows - 1).saturating_mul(stride).saturating_add(cols),
+    };
+    address..address.saturating_add(elements.saturating_mul(dtype.size()) as u64)
+}
+
+pub fn hull(a: Range<u64>, b: Range<u64>) -> Range<u64> {
+    a.start.min(b.start)..a.end.max(b.end)
 }
 
 /// Rows, columns and the row stride, if rows are contiguous, evenly spaced and apart.

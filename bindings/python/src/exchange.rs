@@ -1,26 +1,28 @@
 //! Dispatch and combine between ranks.
 
-use std::sync::{Mutex, MutexGuard, TryLockError};
+use std::mem::ManuallyDrop;
+use std::sync::{Arc, MutexGuard};
 
 use moeity::collective::{NcclId, nccl};
 use moeity::{CombineInto, Dispatch, Experts, Status, Stream};
-use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
-use crate::batch::{Chosen, bundled};
+use crate::ahead::{Demand, announce};
+use crate::batch::{Chosen, Exposed, bundled};
 use crate::call::{Call, Object, With, shared_rows, with_status};
 use crate::device::Device;
 use crate::error::{Result, invalid};
 use crate::exchange_spec::ExchangeSpec;
+use crate::exclusive::Exclusive;
 use crate::plan::Replicas;
 use crate::record::Record;
+use crate::wait::{abandonable, drop_interruptibly, interruptible};
 
 /// One rank of an exchange over peer memory, before it knows the others.
-#[pyclass(module = "moeity")]
+#[pyclass(frozen, module = "moeity")]
 pub struct Endpoint {
-    endpoint: Option<moeity::Endpoint>,
-    device: Device,
+    unconnected: Exclusive<Option<(moeity::Endpoint, Beforehand)>>,
     /// What the other ranks need of this one.
     #[pyo3(get)]
     address: Py<PyBytes>,
@@ -37,20 +39,33 @@ impl Endpoint {
         device: Option<Object<'_>>,
     ) -> Result<Self> {
         let device = Device::named(device.as_ref())?;
-        let stream = device.stream(py)?;
-        let endpoint = py.detach(|| moeity::Endpoint::new(&stream, &spec.0, rank))?;
+        let (stream, beforehand) = (device.stream(py)?, Beforehand::new(py, device, spec)?);
+        let endpoint = interruptible(py, || moeity::Endpoint::new(&stream, &spec.0, rank))?;
         Ok(Self {
             address: PyBytes::new(py, endpoint.address()).unbind(),
-            endpoint: Some(endpoint),
-            device,
+            unconnected: Exclusive::new("Endpoint", Some((endpoint, beforehand))),
         })
     }
 
     /// Joins the ranks whose addresses these are, in rank order.
-    fn connect(&mut self, py: Python<'_>, addresses: Vec<Vec<u8>>) -> Result<Exchange> {
-        let endpoint =
-            self.endpoint.take().ok_or_else(|| invalid("endpoint", "is connected already"))?;
-        Exchange::new(py, py.detach(|| endpoint.connect(&addresses))?, self.device)
+    fn connect(&self, py: Python<'_>, addresses: Vec<Vec<u8>>) -> Result<Exchange> {
+        let unconnected = self.unconnected.take()?.take();
+        let (endpoint, beforehand) =
+            unconnected.ok_or_else(|| invalid("endpoint", "is connected already"))?;
+        Ok(Exchange::new(interruptible(py, || endpoint.connect(&addresses))?, beforehand))
+    }
+}
+
+/// What is allocated for an exchange before any peer can be waiting for it.
+struct Beforehand {
+    status: Status,
+    demand: Arc<Demand>,
+}
+
+impl Beforehand {
+    fn new(py: Python<'_>, device: Device, spec: &ExchangeSpec) -> Result<Self> {
+        let (stream, demand) = (device.stream(py)?, announce(py, device, &spec.0)?);
+        Ok(Self { status: interruptible(py, || Status::new(&stream))?, demand })
     }
 }
 
@@ -63,7 +78,8 @@ pub fn nccl_id(device: Object<'_>) -> Result<Vec<u8>> {
 /// One rank's end of an all-to-all.
 #[pyclass(frozen, module = "moeity")]
 pub struct Exchange {
-    state: Mutex<State>,
+    state: ManuallyDrop<Exclusive<State>>,
+    _demand: Arc<Demand>,
     pub device: Device,
     /// This rank.
     #[pyo3(get)]
@@ -73,6 +89,7 @@ pub struct Exchange {
 pub struct State {
     pub holder: Holder,
     pub status: Status,
+    pub exposed: Exposed,
 }
 
 /// An exchange moves into a layer when the first `Layer` is made over it.
@@ -82,39 +99,37 @@ pub struct Holder {
 }
 
 impl Holder {
-    pub fn exchange(&mut self) -> moeity::Result<&mut moeity::Exchange> {
+    pub fn exchange(&mut self) -> &mut moeity::Exchange {
         let held = self.alone.as_mut().or(self.layer.as_mut().and_then(moeity::Layer::exchange));
-        held.ok_or_else(ended)
+        held.expect("it is alone until a layer has it")
     }
 
+    /// If no layer can be made, the exchange stays: a function may have kept arrays of its memory.
     pub fn layer(&mut self, stream: &Stream) -> moeity::Result<&mut moeity::Layer> {
-        if let Some(exchange) = self.alone.take() {
-            self.layer = Some(moeity::Layer::parallel(stream, exchange)?);
+        match &mut self.layer {
+            Some(layer) => Ok(layer),
+            none => Ok(none.insert(moeity::Layer::take_exchange(stream, &mut self.alone)?)),
         }
-        self.layer.as_mut().ok_or_else(ended)
     }
-}
-
-fn ended() -> moeity::Error {
-    moeity::Error::invalid("exchange", "has ended, since no layer could be made over it")
 }
 
 impl Exchange {
-    fn new(py: Python<'_>, exchange: moeity::Exchange, device: Device) -> Result<Self> {
+    fn new(exchange: moeity::Exchange, Beforehand { status, demand }: Beforehand) -> Self {
         let (rank, holder) = (exchange.rank(), Holder { alone: Some(exchange), layer: None });
-        let state = State { holder, status: Status::new(&device.stream(py)?)? };
-        Ok(Self { state: Mutex::new(state), device, rank })
+        let state =
+            Exclusive::new("Exchange", State { holder, status, exposed: Exposed::default() });
+        Self { state: ManuallyDrop::new(state), device: demand.device, _demand: demand, rank }
     }
 
-    /// Never waits, since the holder may be this thread, in the experts' function.
     pub fn state(&self) -> PyResult<MutexGuard<'_, State>> {
-        match self.state.try_lock() {
-            Ok(state) => Ok(state),
-            Err(TryLockError::Poisoned(state)) => Ok(state.into_inner()),
-            Err(TryLockError::WouldBlock) => {
-                Err(PyRuntimeError::new_err("the exchange is in a step"))
-            }
-        }
+        self.state.take()
+    }
+}
+
+impl Drop for Exchange {
+    fn drop(&mut self) {
+        // SAFETY: the field is not used again.
+        drop_interruptibly(unsafe { ManuallyDrop::take(&mut self.state) });
     }
 }
 
@@ -151,15 +166,16 @@ impl Exchange {
     ) -> Result<Self> {
         let id = NcclId(id.try_into().map_err(|_| invalid("id", "is not from nccl_id"))?);
         let device = Device::named(Some(&device))?;
-        let stream = device.stream(py)?;
-        let join = || {
+        let (stream, beforehand) = (device.stream(py)?, Beforehand::new(py, device, spec)?);
+        let spec = spec.0;
+        let join = move || {
             moeity::Exchange::over(
                 &stream,
-                &spec.0,
-                &nccl(stream.backend(), &id, rank, spec.0.ranks())?,
+                &spec,
+                &nccl(stream.backend(), &id, rank, spec.ranks())?,
             )
         };
-        Self::new(py, py.detach(join)?, device)
+        Ok(Self::new(abandonable(py, join)?, beforehand))
     }
 
     /// Sends tokens to their experts, runs `experts` on what arrives, and sums what comes back.
@@ -175,7 +191,7 @@ impl Exchange {
         experts: Object<'py>,
         shared: Option<Object<'py>>,
         shared_gate: Option<Object<'py>>,
-        replicas: Option<PyRef<'py, Replicas>>,
+        replicas: Option<&Replicas>,
         layer: usize,
         record: Option<&Record>,
         out: Option<Object<'py>>,
@@ -183,49 +199,50 @@ impl Exchange {
         let (call, mut ours) = (Call::new("hidden", &hidden)?, this.get().state()?);
         call.admit("exchange", this.get().device)?;
         let (rows, recorder) = (call.first(), record.map(|it| it.lend(this.py())).transpose()?);
+        let replicas = replicas.map(Replicas::lend).transpose()?;
         let dispatch =
             Dispatch::new(rows, call.input("ids", &ids)?, call.input("weights", &weights)?)
-                .with(replicas.as_ref(), |dispatch, all| dispatch.replicas(&all.0, layer))
+                .with(replicas.as_ref(), |dispatch, all| dispatch.replicas(all, layer))
                 .with(recorder.as_ref().map(|lent| lent.record()), Dispatch::record);
-        let State { holder, status } = &mut *ours;
-        let exchange = holder.exchange()?;
+        let State { holder, status, exposed } = &mut *ours;
+        let exchange = holder.exchange();
         let (dtype, _, width) = exchange.spec().largest_batch();
         let shared = shared_rows(&call, &shared, &shared_gate)?;
         let (out, view) = call.output("out", out, dtype, &call.dimensions(width))?;
         let into = CombineInto::new(view).with(shared, CombineInto::shared);
         let mut mlp = bundled(&call, "experts", &experts, exchange.spec().size()?.batch_rows)?;
-        let mut chosen = Chosen::new(&call, &experts, &mut mlp, this.as_any())?;
+        let mut chosen = Chosen::new(&call, &experts, mlp.as_deref_mut(), this.as_any(), exposed)?;
         let done = call.run(|stream| {
             with_status(stream, status, |status| {
                 step(exchange, stream, dispatch.status(status), &mut chosen, into)
             })
         });
-        chosen.explain(done).map(|()| out)
+        chosen.conclude(&call, done).map(|()| out)
     }
 
     /// Waits for the stream, and raises what the device has seen: a lost rank, too many rounds, a bad id.
     pub fn synchronize(&self, py: Python<'_>) -> Result<()> {
         let stream = self.device.stream(py)?;
-        let State { holder, status } = &mut *self.state()?;
-        Ok(py.detach(|| holder.exchange()?.synchronize(&stream).and_then(|()| status.check()))?)
+        let State { holder, status, .. } = &mut *self.state()?;
+        interruptible(py, || holder.exchange().synchronize(&stream).and_then(|()| status.check()))
     }
 
     /// Ends the exchange, so that the other ranks fail at once.
     fn abandon(&self, py: Python<'_>) -> Result<()> {
         let stream = self.device.stream(py)?;
         let State { holder, .. } = &mut *self.state()?;
-        Ok(py.detach(|| holder.exchange()?.abandon(&stream))?)
+        interruptible(py, || holder.exchange().abandon(&stream))
     }
 
     /// The rounds of the latest step.
     #[getter]
     fn rounds(&self) -> Result<usize> {
-        Ok(self.state()?.holder.exchange()?.rounds())
+        Ok(self.state()?.holder.exchange().rounds())
     }
 
     /// The capacity at which every step so far would have taken one round.
     #[getter]
     fn high_water(&self) -> Result<usize> {
-        Ok(self.state()?.holder.exchange()?.high_water())
+        Ok(self.state()?.holder.exchange().high_water())
     }
 }

@@ -1,23 +1,144 @@
 //! The bundled experts.
 
-use moeity::MlpWeights;
+use std::sync::{Arc, MutexGuard};
+
+use moeity::{MlpWeights, Stream, View};
 use pyo3::prelude::*;
 
+use crate::ahead::{self, Allocates, Demand};
 use crate::call::{Call, Object};
 use crate::device::Device;
 use crate::dlpack::Array;
 use crate::error::{Result, invalid};
+use crate::exclusive::Exclusive;
+use crate::loan::Loan;
+use crate::wait::interruptible;
 
 /// Experts of the form down · (silu(gate · x) ∘ (up · x)), over weights that are not copied.
 ///
 /// `gate`, `up` and `down` have a matrix for each expert: a sequence of them, or an array of three
 /// dimensions. A `sibling`, such as another layer's experts, shares its scratch with these.
-#[pyclass(module = "moeity")]
-pub struct GatedMlp {
+#[pyclass(frozen, module = "moeity")]
+pub struct GatedMlp(Arc<OnDevice>);
+
+struct OnDevice {
+    device: Device,
+    experts: Exclusive<Bundled>,
+}
+
+pub struct Bundled {
     /// First, so that its work ends before the weights go.
     pub mlp: moeity::GatedMlp<'static>,
-    pub device: Device,
-    _weights: Vec<Array>,
+    weights: [Loan; 3],
+    /// The scratch has room for at least so many.
+    rows: usize,
+    /// Whether the weights have moved since `mlp` was made.
+    is_stale: bool,
+}
+
+/// # Safety
+///
+/// The views go only to the weights' device, and are not used once the weights have gone or changed.
+unsafe fn views(weights: &[Loan; 3]) -> Vec<MlpWeights<'static>> {
+    let expert = |index: usize| {
+        // SAFETY: the caller's promise.
+        let [gate, up, down] = weights.each_ref().map(|it| unsafe { it.arrays[index].view() });
+        MlpWeights::new(gate, up, down)
+    };
+    (0..weights[0].arrays.len()).map(expert).collect()
+}
+
+impl Bundled {
+    /// Makes sure that the weights are where `mlp` reads them, and that `call` does not write them.
+    fn admit(&mut self, call: &Call<'_>) -> Result<()> {
+        let py = call.like.py();
+        for loan in &self.weights {
+            if !self.is_stale && loan.has_changed(py)? {
+                // A new table would need a wait, and a graph would go on using the old one.
+                if call.device != Device::HOST {
+                    let reason =
+                        "has moved or been freed since the GatedMlp was made; make a new one";
+                    return Err(invalid(loan.argument, reason));
+                }
+                self.is_stale = true;
+            }
+        }
+        if self.is_stale {
+            self.weights.iter_mut().try_for_each(|loan| loan.follow(py))?;
+            // SAFETY: as in `GatedMlp::new`.
+            self.mlp = self.mlp.sibling(&unsafe { views(&self.weights) })?;
+            self.is_stale = false;
+        }
+        self.weights.iter().try_for_each(|loan| loan.refuse_writes(call))
+    }
+
+    /// Follows the call. A GPU's allocator frees in the order of the stream, so it needs no look.
+    pub fn confirm(&self, call: &Call<'_>) -> Result<()> {
+        let mut watched = self.weights.iter().filter(|_| call.device == Device::HOST);
+        Ok(watched.try_for_each(|loan| loan.confirm(call.like.py()))?)
+    }
+}
+
+impl Allocates for OnDevice {
+    fn prepare(&self, py: Python<'_>, demand: &Demand) -> Result<()> {
+        // Experts that are in a call are serving something else.
+        let ours = self.experts.take().ok().filter(|_| self.device == demand.device);
+        let Some(mut experts) = ours else { return Ok(()) };
+        let mlp = &mut experts.mlp;
+        interruptible(py, || mlp.reserve(demand.rows))
+    }
+}
+
+impl GatedMlp {
+    /// The experts for a call of up to `rows` rows, which holds all its outputs already.
+    pub fn lend(
+        &self,
+        call: &Call<'_>,
+        argument: &'static str,
+        rows: usize,
+    ) -> Result<MutexGuard<'_, Bundled>> {
+        call.admit(argument, self.0.device)?;
+        let mut experts = self.0.experts.take()?;
+        if experts.rows < rows {
+            let mlp = &mut experts.mlp;
+            call.run(|_| mlp.reserve(rows))?;
+            experts.rows = rows;
+        }
+        experts.admit(call).map(|()| experts)
+    }
+}
+
+/// The kernels cut a bad segment short. On the CPU it can be seen, and refused.
+fn check_segments(stream: &Stream, counts: View<'_>, offsets: View<'_>, rows: usize) -> Result<()> {
+    let words = |view: View<'_>| match view.dtype() {
+        moeity::DType::I32 => stream.read::<i32>(view),
+        moeity::DType::U32 => stream.read::<u32>(view).map(bytemuck::cast_vec),
+        // The run refuses it.
+        _ => Ok(Vec::new()),
+    };
+    let mut end = 0;
+    for (expert, (count, offset)) in words(counts)?.into_iter().zip(words(offsets)?).enumerate() {
+        let (argument, value, fault) = match (usize::try_from(count), usize::try_from(offset)) {
+            (Err(_), _) => ("counts", count, "below 0".into()),
+            (Ok(0), Ok(start)) if start <= rows => continue,
+            (_, Ok(start)) if start < end => {
+                ("offsets", offset, format!("before row {end}, where the last ends"))
+            }
+            (Ok(len), Ok(start)) if start + len <= rows => {
+                end = start + len;
+                continue;
+            }
+            (_, Ok(start)) if start <= rows => {
+                ("counts", count, format!("too many from row {start} of {rows}"))
+            }
+            _ => ("offsets", offset, format!("outside the {rows} rows")),
+        };
+        return Err(invalid(
+            argument,
+            format!("has {value} for expert {expert}, which is {fault}"),
+        ));
+    }
+    Ok(())
 }
 
 #[pymethods]
@@ -25,20 +146,21 @@ impl GatedMlp {
     #[new]
     #[pyo3(signature = (gate, up, down, *, sibling = None))]
     fn new(
+        py: Python<'_>,
         gate: Object<'_>,
         up: Object<'_>,
         down: Object<'_>,
-        sibling: Option<PyRef<'_, Self>>,
+        sibling: Option<&Self>,
     ) -> Result<Self> {
-        let mut lists = Vec::new();
-        for (argument, all) in [("gate", gate), ("up", up), ("down", down)] {
+        let borrow = |argument, all: Object<'_>| -> Result<Loan> {
             let arrays = all.try_iter()?.map(|matrix| Array::new(argument, &matrix?));
-            lists.push((argument, arrays.collect::<Result<Vec<_>>>()?));
-        }
-        let device = lists[0].1.first().ok_or_else(|| invalid("gate", "has no expert"))?.device;
-        for (argument, arrays) in &lists {
-            if arrays.len() != lists[0].1.len() || arrays.iter().any(|it| it.dimensions.len() != 2)
-            {
+            Ok(Loan::new(argument, arrays.collect::<Result<_>>()?))
+        };
+        let weights = [borrow("gate", gate)?, borrow("up", up)?, borrow("down", down)?];
+        let gates = &weights[0].arrays;
+        let device = gates.first().ok_or_else(|| invalid("gate", "has no expert"))?.device;
+        for Loan { argument, arrays, .. } in &weights {
+            if arrays.len() != gates.len() || arrays.iter().any(|it| it.dimensions.len() != 2) {
                 return Err(invalid(argument, "must have one matrix for each expert"));
             } else if let Some(other) = arrays.iter().find(|it| it.device != device) {
                 return Err(invalid(
@@ -47,53 +169,59 @@ impl GatedMlp {
                 ));
             }
         }
-        let expert = |index: usize| {
-            // SAFETY: the arrays are on the stream's device, and are kept as long as the experts.
-            let [gate, up, down] = [0, 1, 2].map(|list| unsafe { lists[list].1[index].view() });
-            MlpWeights::new(gate, up, down)
-        };
-        let experts: Vec<_> = (0..lists[0].1.len()).map(expert).collect();
-        let mlp = match sibling {
+        // SAFETY: the arrays are on the stream's device, and are kept as long as the experts, which
+        // run only after `Bundled::admit`.
+        let views = unsafe { views(&weights) };
+        let mlp = match sibling.map(|other| &*other.0) {
             Some(other) if other.device != device => {
                 return Err(invalid("sibling", format!("is on {}, not {device}", other.device)));
             }
-            Some(other) => other.mlp.sibling(&experts)?,
-            None => moeity::GatedMlp::new(&Python::attach(|py| device.stream(py))?, &experts, 0)?,
+            Some(other) => {
+                let mlp = &other.experts.take()?.mlp;
+                interruptible(py, || mlp.sibling(&views))?
+            }
+            None => {
+                let stream = device.stream(py)?;
+                interruptible(py, || moeity::GatedMlp::new(&stream, &views, 0))?
+            }
         };
-        Ok(Self { mlp, device, _weights: lists.into_iter().flat_map(|list| list.1).collect() })
+        let experts =
+            Exclusive::new("GatedMlp", Bundled { mlp, weights, rows: 0, is_stale: false });
+        let ours = Arc::new(OnDevice { device, experts });
+        if device != Device::HOST {
+            ahead::enrol(py, ours.clone())?;
+        }
+        Ok(Self(ours))
     }
 
     /// Runs rows that a sort has grouped by expert. Without `counts` and `offsets` there is one expert.
     #[pyo3(signature = (rows, counts = None, offsets = None, *, out = None))]
     fn __call__<'py>(
-        &mut self,
+        &self,
         rows: Object<'py>,
         counts: Option<Object<'py>>,
         offsets: Option<Object<'py>>,
         out: Option<Object<'py>>,
     ) -> Result<Object<'py>> {
         let call = Call::new("rows", &rows)?;
-        call.admit("experts", self.device)?;
         let (rows, index) = (
             call.first(),
             (call.optional("counts", &counts)?, call.optional("offsets", &offsets)?),
         );
         let (out, view) = call.output("out", out, rows.dtype(), &call.dimensions(rows.cols()))?;
-        call.run(|stream| {
-            self.mlp.reserve(rows.rows())?;
-            match index {
-                (None, None) => self.mlp.run_dense(stream, rows, view),
-                (Some(counts), Some(offsets)) => {
-                    let index = moeity::RowIndex::new(moeity::Layout::sorted(), counts, offsets);
-                    moeity::Experts::run(
-                        &mut self.mlp,
-                        stream,
-                        moeity::ExpertBatch::new(rows, view, index),
-                    )
-                }
-                _ => Err(moeity::Error::invalid("counts", "and `offsets` go together")),
+        let mut experts = self.lend(&call, "experts", rows.rows())?;
+        if let (Device::HOST, (Some(counts), Some(offsets))) = (call.device, index) {
+            check_segments(&call.stream, counts, offsets, rows.rows())?;
+        }
+        let mlp = &mut experts.mlp;
+        call.run(|stream| match index {
+            (None, None) => mlp.run_dense(stream, rows, view),
+            (Some(counts), Some(offsets)) => {
+                let index = moeity::RowIndex::new(moeity::Layout::sorted(), counts, offsets);
+                moeity::Experts::run(mlp, stream, moeity::ExpertBatch::new(rows, view, index))
             }
+            _ => Err(moeity::Error::invalid("counts", "and `offsets` go together")),
         })?;
-        Ok(out)
+        experts.confirm(&call).map(|()| out)
     }
 }

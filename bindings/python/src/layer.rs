@@ -3,21 +3,23 @@
 use moeity::{DType, Forward, Projection, Shape, Status, View};
 use pyo3::prelude::*;
 
-use crate::batch::{Chosen, bundled};
+use crate::batch::{Chosen, Exposed, bundled};
 use crate::call::{Call, Object, With, with_status};
 use crate::device::Device;
 use crate::error::{Result, invalid, wrong_type};
 use crate::exchange::{Exchange, State};
+use crate::exclusive::Exclusive;
 use crate::plan::Replicas;
 use crate::profile::Profiler;
 use crate::record::Record;
 use crate::spec::{Layout, Spec, layout_or_sorted};
+use crate::wait::interruptible;
 
 /// The workspace of a model's MoE blocks, on one device or over an exchange. It holds no weights.
 ///
 /// On one device, it starts at `max_tokens` and grows when a batch needs more.
-#[pyclass(module = "moeity")]
-pub struct Layer(Path);
+#[pyclass(frozen, module = "moeity")]
+pub struct Layer(Exclusive<Path>);
 
 enum Path {
     Local {
@@ -35,6 +37,7 @@ enum Path {
 struct Workspace {
     layer: moeity::Layer,
     status: Status,
+    exposed: Exposed,
     device: Device,
     largest: Shape,
     is_captured: bool,
@@ -51,11 +54,11 @@ fn floats<'a>(argument: &'static str, view: View<'a>) -> Result<View<'a>> {
     }
 }
 
-impl Layer {
+impl Path {
     /// The object that holds a layer large enough for the call.
     fn holder<'py>(&mut self, call: &Call<'py>) -> Result<Object<'py>> {
         let (py, input) = (call.like.py(), call.first());
-        let (spec, layout, least_tokens, workspaces) = match &mut self.0 {
+        let (spec, layout, least_tokens, workspaces) = match self {
             Path::Parallel(exchange) => return Ok(exchange.bind(py).clone().into_any()),
             Path::Local { spec, layout, least_tokens, workspaces } => {
                 (&*spec, *layout, *least_tokens, workspaces)
@@ -79,7 +82,14 @@ impl Layer {
         })?;
         let made = Bound::new(
             py,
-            Workspace { layer, status, device: call.device, largest, is_captured: false },
+            Workspace {
+                layer,
+                status,
+                exposed: Exposed::default(),
+                device: call.device,
+                largest,
+                is_captured: false,
+            },
         )?;
         workspaces.retain(|old| old.borrow(py).is_captured);
         workspaces.push(made.clone().unbind());
@@ -92,12 +102,15 @@ impl Layer {
     #[new]
     #[pyo3(signature = (spec, layout = None, *, max_tokens = 0))]
     fn new(spec: &Spec, layout: Option<&Layout>, max_tokens: usize) -> Self {
-        Self(Path::Local {
-            spec: spec.0,
-            layout: layout_or_sorted(layout),
-            least_tokens: max_tokens,
-            workspaces: Vec::new(),
-        })
+        Self(Exclusive::new(
+            "Layer",
+            Path::Local {
+                spec: spec.0,
+                layout: layout_or_sorted(layout),
+                least_tokens: max_tokens,
+                workspaces: Vec::new(),
+            },
+        ))
     }
 
     /// One rank of a layer whose experts are spread over `exchange`, which receives by expert.
@@ -105,14 +118,18 @@ impl Layer {
     fn parallel(exchange: Bound<'_, Exchange>) -> Result<Self> {
         let (py, mut ours) = (exchange.py(), exchange.get().state()?);
         let (stream, holder) = (exchange.get().device.stream(py)?, &mut ours.holder);
-        if holder.exchange()?.spec().is_by_token() {
+        if holder.exchange().spec().is_by_token() {
             return Err(invalid(
                 "exchange",
                 "receives by token, but a layer's experts take rows by expert",
             ));
         }
-        py.detach(|| holder.layer(&stream).map(drop))?;
-        Ok(Self(Path::Parallel(exchange.clone().unbind())))
+        interruptible(py, || {
+            // A gate comes only with a step, which must find its kernel loaded.
+            Projection::new(stream.backend(), View::vector(&[0_f32]))?;
+            holder.layer(&stream).map(drop)
+        })?;
+        Ok(Self(Exclusive::new("Layer", Path::Parallel(exchange.clone().unbind()))))
     }
 
     /// Routes `hidden` by its products with `gate`, [experts, hidden], and runs the block.
@@ -121,7 +138,7 @@ impl Layer {
         replicas = None, layer = 0, record = None, profiler = None, out = None
     ))]
     fn forward<'py>(
-        &mut self,
+        &self,
         hidden: Object<'py>,
         gate: Object<'py>,
         experts: Object<'py>,
@@ -129,24 +146,24 @@ impl Layer {
         shared: Option<Object<'py>>,
         shared_gate: Option<Object<'py>>,
         expert_map: Option<Object<'py>>,
-        replicas: Option<PyRef<'py, Replicas>>,
+        replicas: Option<&Replicas>,
         layer: usize,
         record: Option<&Record>,
-        mut profiler: Option<PyRefMut<'py, Profiler>>,
+        profiler: Option<&Profiler>,
         out: Option<Object<'py>>,
     ) -> Result<Object<'py>> {
-        let call = Call::new("hidden", &hidden)?;
-        let (input, holder) = (floats("hidden", call.first())?, self.holder(&call)?);
+        let (call, mut path) = (Call::new("hidden", &hidden)?, self.0.take()?);
+        let (input, holder) = (floats("hidden", call.first())?, path.holder(&call)?);
         let (mut exchange, mut workspace);
-        let (ours, status) = if let Ok(parallel) = holder.cast::<Exchange>() {
+        let (ours, status, exposed) = if let Ok(parallel) = holder.cast::<Exchange>() {
             exchange = parallel.get().state()?;
             call.admit("exchange", parallel.get().device)?;
-            let State { holder, status } = &mut *exchange;
-            (holder.layer(&call.stream)?, &*status)
+            let State { holder, status, exposed } = &mut *exchange;
+            (holder.layer(&call.stream)?, &*status, exposed)
         } else {
             workspace = holder.cast::<Workspace>().map_err(PyErr::from)?.borrow_mut();
-            let Workspace { layer, status, .. } = &mut *workspace;
-            (layer, &*status)
+            let Workspace { layer, status, exposed, .. } = &mut *workspace;
+            (layer, &*status, exposed)
         };
 
         let (gate, shared_gate) = (
@@ -157,18 +174,19 @@ impl Layer {
         let (bias, expert_map) =
             (call.optional("bias", &bias)?, call.optional("expert_map", &expert_map)?);
         let (out, view) = call.output("out", out, input.dtype(), &call.dimensions(input.cols()))?;
-        let shared = shared.map(|it| {
-            bundled(&call, "shared", &it, input.rows())?
+        let shared = shared.as_ref().map(|it| {
+            bundled(&call, "shared", it, input.rows())?
                 .ok_or_else(|| wrong_type("shared", "must be a GatedMlp"))
         });
         let (mut shared, mut mlp) =
             (shared.transpose()?, bundled(&call, "experts", &experts, ours.max_rows()?)?);
-        let mut chosen = Chosen::new(&call, &experts, &mut mlp, &holder)?;
+        let mut chosen = Chosen::new(&call, &experts, mlp.as_deref_mut(), &holder, exposed)?;
         let recorder = record.map(|it| it.lend(hidden.py())).transpose()?;
-        let (shared, replicas) =
-            (shared.as_mut().map(|it| &mut it.mlp), replicas.as_ref().map(|it| &it.0));
+        let (replicas, mut profiler) =
+            (replicas.map(Replicas::lend).transpose()?, profiler.map(Profiler::lend).transpose()?);
+        let (shared_mlp, replicas) = (shared.as_mut().map(|it| &mut it.mlp), replicas.as_deref());
         let (record, profiler) =
-            (recorder.as_ref().map(|lent| lent.record()), profiler.as_mut().map(|it| it.get()));
+            (recorder.as_ref().map(|lent| lent.record()), profiler.as_deref_mut());
         let done = call.run(|stream| {
             let project = |weight| Projection::new(stream.backend(), weight);
             let (gate, shared_gate) = (project(gate)?, shared_gate.map(project).transpose()?);
@@ -176,7 +194,7 @@ impl Layer {
                 let pass = Forward::new(input, &gate, view)
                     .status(status)
                     .with(bias, Forward::bias)
-                    .with(shared, Forward::shared)
+                    .with(shared_mlp, Forward::shared)
                     .with(shared_gate.as_ref(), Forward::shared_gate)
                     .with(expert_map, Forward::expert_map)
                     .with(replicas, |pass, all| pass.replicas(all, layer))
@@ -185,17 +203,18 @@ impl Layer {
                 ours.forward(stream, pass, &mut chosen)
             })
         });
-        chosen.explain(done).map(|()| out)
+        chosen.conclude(&call, done)?;
+        shared.map_or(Ok(()), |shared| shared.confirm(&call)).map(|()| out)
     }
 
     /// Waits for the stream, and raises what only the device could see.
     fn check(&self, py: Python<'_>) -> Result<()> {
-        match &self.0 {
+        match &*self.0.take()? {
             Path::Parallel(exchange) => exchange.get().synchronize(py),
             Path::Local { workspaces, .. } => workspaces.iter().try_for_each(|workspace| {
                 let Workspace { status, device, .. } = &mut *workspace.borrow_mut(py);
                 let stream = device.stream(py)?;
-                Ok(py.detach(|| stream.synchronize().and_then(|()| status.check()))?)
+                interruptible(py, || stream.synchronize().and_then(|()| status.check()))
             }),
         }
     }

@@ -1,5 +1,6 @@
 //! The native half of the Python package. `_native.pyi` has its types, and `docs/python.md` is the manual.
 
+mod ahead;
 mod batch;
 mod call;
 mod device;
@@ -7,8 +8,10 @@ mod dlpack;
 mod error;
 mod exchange;
 mod exchange_spec;
+mod exclusive;
 mod experts;
 mod layer;
+mod loan;
 mod plan;
 mod profile;
 mod record;
@@ -16,6 +19,8 @@ mod recorder;
 mod recording;
 mod spec;
 mod stages;
+mod storage;
+mod wait;
 
 #[pyo3::pymodule]
 mod _native {

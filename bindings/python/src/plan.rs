@@ -1,6 +1,7 @@
 //! Placements, their tables on a device, and the planner.
 
 use std::path::PathBuf;
+use std::sync::{RwLock, RwLockReadGuard};
 
 use moeity::Topology;
 use moeity::balance::{self, DispatchPolicy, Load, Location};
@@ -9,7 +10,9 @@ use pyo3::prelude::*;
 use crate::call::{Object, With};
 use crate::device::{Device, arrays};
 use crate::error::{Result, invalid};
+use crate::exclusive::{if_free, in_use};
 use crate::recording::table;
+use crate::wait::interruptible;
 
 /// The rows, the columns and the values of any table of numbers.
 fn numbers(argument: &'static str, object: &Object<'_>) -> Result<(usize, usize, Vec<f64>)> {
@@ -79,8 +82,15 @@ impl Placement {
 }
 
 /// One rank's copy of a placement on its device, by which calls share an expert's rows among its slots.
-#[pyclass(module = "moeity")]
-pub struct Replicas(pub moeity::Replicas);
+#[pyclass(frozen, module = "moeity")]
+pub struct Replicas(RwLock<moeity::Replicas>);
+
+impl Replicas {
+    /// Calls share the tables, but not with an update.
+    pub fn lend(&self) -> PyResult<RwLockReadGuard<'_, moeity::Replicas>> {
+        if_free(self.0.try_read()).ok_or_else(|| in_use("Replicas"))
+    }
+}
 
 #[pymethods]
 impl Replicas {
@@ -92,22 +102,21 @@ impl Replicas {
         rank: usize,
         device: Option<Object<'_>>,
     ) -> Result<Self> {
-        Ok(Self(moeity::Replicas::new(
-            &Device::named(device.as_ref())?.stream(py)?,
-            &placement.0,
-            rank,
-        )?))
+        let stream = Device::named(device.as_ref())?.stream(py)?;
+        let replicas = interruptible(py, || moeity::Replicas::new(&stream, &placement.0, rank))?;
+        Ok(Self(RwLock::new(replicas)))
     }
 
     /// Changes the tables in place. Every rank does so between the same two steps.
-    fn update(&mut self, py: Python<'_>, placement: &Placement) -> Result<()> {
-        Ok(py.detach(|| self.0.update(&placement.0))?)
+    fn update(&self, py: Python<'_>, placement: &Placement) -> Result<()> {
+        let replicas = &mut *if_free(self.0.try_write()).ok_or_else(|| in_use("Replicas"))?;
+        interruptible(py, || replicas.update(&placement.0))
     }
 
     /// The placement in force.
     #[getter]
-    fn placement(&self) -> Placement {
-        Placement(self.0.placement().clone())
+    fn placement(&self) -> PyResult<Placement> {
+        Ok(Placement(self.lend()?.placement().clone()))
     }
 }
 

@@ -1,6 +1,6 @@
 //! The profiler.
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::MutexGuard;
 
 use moeity::profile::{self, Options, Scope};
 use pyo3::prelude::*;
@@ -9,37 +9,38 @@ use pyo3::types::PyDict;
 use crate::call::{Object, With};
 use crate::device::Device;
 use crate::error::Result;
+use crate::exclusive::Exclusive;
 use crate::spec::pass_kind;
+use crate::wait::interruptible;
 
 /// Times one stream's steps and spans on the device's clock. It is off until `start` or MOEITY_PROFILE.
-#[pyclass(module = "moeity")]
+#[pyclass(frozen, module = "moeity")]
 pub struct Profiler {
-    /// Only ever reached by `&mut`; the mutex is what lets Python share the object.
-    profiler: Mutex<profile::Profiler>,
+    profiler: Exclusive<profile::Profiler>,
     device: Device,
 }
 
 impl Profiler {
-    pub fn get(&mut self) -> &mut profile::Profiler {
-        self.profiler.get_mut().unwrap_or_else(PoisonError::into_inner)
+    pub fn lend(&self) -> PyResult<MutexGuard<'_, profile::Profiler>> {
+        self.profiler.take()
     }
 
     fn on_stream<T>(
-        &mut self,
+        &self,
         py: Python<'_>,
         work: impl FnOnce(&profile::Profiler, &moeity::Stream) -> moeity::Result<T>,
     ) -> Result<T> {
         let stream = self.device.stream(py)?;
-        Ok(work(self.get(), &stream)?)
+        Ok(work(&*self.lend()?, &stream)?)
     }
 
     fn waiting<T: Send>(
-        &mut self,
+        &self,
         py: Python<'_>,
         work: fn(&profile::Profiler, &moeity::Stream) -> moeity::Result<T>,
     ) -> Result<T> {
-        let stream = self.device.stream(py)?;
-        Ok(py.detach(|| work(self.get(), &stream))?)
+        let (stream, profiler) = (self.device.stream(py)?, &mut *self.lend()?);
+        interruptible(py, move || work(profiler, &stream))
     }
 }
 
@@ -57,7 +58,7 @@ impl Open {
     #[pyo3(signature = (*_exception))]
     fn __exit__(&self, py: Python<'_>, _exception: Bound<'_, pyo3::types::PyTuple>) -> Result<()> {
         let end = if self.is_step { profile::Profiler::end_step } else { profile::Profiler::end };
-        self.profiler.bind(py).try_borrow_mut().map_err(PyErr::from)?.on_stream(py, end)
+        self.profiler.get().on_stream(py, end)
     }
 }
 
@@ -76,52 +77,46 @@ impl Profiler {
             Device::named(device.as_ref())?,
             capacity.into_iter().fold(Options::new().rank(rank, ranks), Options::capacity),
         );
-        Ok(Self {
-            profiler: Mutex::new(profile::Profiler::new(&device.stream(py)?, options)?),
-            device,
-        })
+        let stream = device.stream(py)?;
+        let profiler = interruptible(py, || profile::Profiler::new(&stream, options))?;
+        Ok(Self { profiler: Exclusive::new("Profiler", profiler), device })
     }
 
     /// Opens a window, written as MOEITY_PROFILE is. By default every step is kept for `collect`.
     #[pyo3(signature = (window = ""))]
-    fn start(&mut self, window: &str) -> Result<()> {
-        Ok(self.get().control().start(window.parse()?)?)
+    fn start(&self, window: &str) -> Result<()> {
+        Ok(self.lend()?.control().start(window.parse()?)?)
     }
 
     /// Ends the window, and waits until its output is written.
-    fn finish(&mut self, py: Python<'_>) -> Result<()> {
+    fn finish(&self, py: Python<'_>) -> Result<()> {
         self.waiting(py, profile::Profiler::finish)
     }
 
     /// Begins a step, for a `with` block.
     #[pyo3(signature = (kind = None))]
-    fn step(mut this: PyRefMut<'_, Self>, py: Python<'_>, kind: Option<&str>) -> Result<Open> {
+    fn step(this: Py<Self>, py: Python<'_>, kind: Option<&str>) -> Result<Open> {
         let kind = pass_kind(kind)?;
-        this.on_stream(py, |profiler, stream| profiler.begin_step(stream, kind))?;
-        Ok(Open { profiler: this.into(), is_step: true })
+        this.get().on_stream(py, |profiler, stream| profiler.begin_step(stream, kind))?;
+        Ok(Open { profiler: this, is_step: true })
     }
 
     /// Begins a span, for a `with` block.
     #[pyo3(signature = (tag, layer = None))]
-    fn span(
-        mut this: PyRefMut<'_, Self>,
-        py: Python<'_>,
-        tag: &str,
-        layer: Option<usize>,
-    ) -> Result<Open> {
-        this.on_stream(py, |profiler, stream| {
+    fn span(this: Py<Self>, py: Python<'_>, tag: &str, layer: Option<usize>) -> Result<Open> {
+        this.get().on_stream(py, |profiler, stream| {
             profiler.begin(stream, Scope::new(tag).with(layer, Scope::layer))
         })?;
-        Ok(Open { profiler: this.into(), is_step: false })
+        Ok(Open { profiler: this, is_step: false })
     }
 
     /// Set it around a graph's capture, so that the graph has the spans.
-    fn set_capturing(&mut self, is_capturing: bool) {
-        self.get().set_capturing(is_capturing);
+    fn set_capturing(&self, is_capturing: bool) -> PyResult<()> {
+        self.lend().map(|profiler| profiler.set_capturing(is_capturing))
     }
 
     /// Waits, and takes every step that has ended since the last call.
-    fn collect(&mut self, py: Python<'_>) -> Result<Trace> {
+    fn collect(&self, py: Python<'_>) -> Result<Trace> {
         self.waiting(py, profile::Profiler::collect).map(Trace)
     }
 }

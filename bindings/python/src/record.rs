@@ -1,13 +1,18 @@
 //! A recorder's loans to calls.
 
 use std::cell::Cell;
-use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard, TryLockError};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, RwLock, RwLockReadGuard};
 
 use moeity::PassKind;
+use moeity_core::fork::{Stay, Users};
+use moeity_core::interrupt;
 use pyo3::prelude::*;
 
 use crate::call::With;
 use crate::error::{Result, invalid};
+use crate::exclusive::if_free;
+use crate::wait::interruptible;
 
 thread_local! {
     /// This thread's recording calls. One that waited for the lock inside another would wait for ever.
@@ -16,12 +21,21 @@ thread_local! {
 
 /// Calls share it, and a snapshot from another thread takes its turn between them.
 pub struct SharedRecorder {
+    /// It is only polled, since Ctrl-C could not end a wait for it.
     recorder: RwLock<moeity::Recorder>,
+    /// Changes that wait or are under way. No further call comes before them.
+    changes: AtomicUsize,
+    users: Users,
 }
 
 impl SharedRecorder {
     pub fn new(recorder: moeity::Recorder) -> Self {
-        Self { recorder: RwLock::new(recorder) }
+        Self { recorder: RwLock::new(recorder), changes: 0.into(), users: Users::default() }
+    }
+
+    fn share(&self) -> Option<RwLockReadGuard<'_, moeity::Recorder>> {
+        let is_open = self.changes.load(Ordering::Relaxed) == 0;
+        is_open.then(|| if_free(self.recorder.try_read())).flatten()
     }
 
     pub fn change<T: Send>(
@@ -35,7 +49,18 @@ impl SharedRecorder {
                 "cannot be read or switched inside a call that records",
             ));
         }
-        Ok(py.detach(|| work(&mut self.recorder.write().unwrap_or_else(PoisonError::into_inner)))?)
+        let _stay = self.users.enter("recorder")?;
+        self.changes.fetch_add(1, Ordering::Relaxed);
+        let done = interruptible(py, || {
+            let mut guard = None;
+            interrupt::poll(|| {
+                guard = if_free(self.recorder.try_write());
+                Ok(guard.is_some())
+            })?;
+            work(&mut guard.expect("the poll has ended"))
+        });
+        self.changes.fetch_sub(1, Ordering::Relaxed);
+        done
     }
 }
 
@@ -49,32 +74,25 @@ pub struct Record {
 }
 
 /// A [`Record`] for the length of a call.
-pub struct Lent<'a>(&'a Record, RwLockReadGuard<'a, moeity::Recorder>);
+pub struct Lent<'a> {
+    record: &'a Record,
+    recorder: RwLockReadGuard<'a, moeity::Recorder>,
+    _stay: Stay<'a>,
+}
 
 impl Record {
     pub fn lend(&self, py: Python<'_>) -> Result<Lent<'_>> {
-        let lock = &self.recorder.recorder;
+        let (shared, _stay) = (&*self.recorder, self.recorder.users.enter("recorder")?);
         // A guard cannot cross `detach`, so that only waits for the lock to be free.
         loop {
-            match lock.try_read() {
-                Err(TryLockError::WouldBlock) if CALLS.get() > 0 => {
-                    return Err(invalid(
-                        "record",
-                        "is of a recorder that another thread waits for",
-                    ));
-                }
-                Err(TryLockError::WouldBlock) => py.detach(|| drop(lock.read())),
-                Err(TryLockError::Poisoned(guard)) => {
-                    return Ok(self.with_guard(guard.into_inner()));
-                }
-                Ok(guard) => return Ok(self.with_guard(guard)),
+            if let Some(recorder) = shared.share() {
+                CALLS.set(CALLS.get() + 1);
+                return Ok(Lent { record: self, recorder, _stay });
+            } else if CALLS.get() > 0 {
+                return Err(invalid("record", "is of a recorder that another thread waits for"));
             }
+            interruptible(py, || interrupt::poll(|| Ok(shared.share().is_some())))?;
         }
-    }
-
-    fn with_guard<'a>(&'a self, guard: RwLockReadGuard<'a, moeity::Recorder>) -> Lent<'a> {
-        CALLS.set(CALLS.get() + 1);
-        Lent(self, guard)
     }
 }
 
@@ -86,9 +104,7 @@ impl Drop for Lent<'_> {
 
 impl Lent<'_> {
     pub fn record(&self) -> moeity::Record<'_> {
-        self.1
-            .layer(self.0.layer)
-            .kind(self.0.kind)
-            .when(self.0.same_pass, moeity::Record::same_pass)
+        let Record { layer, kind, same_pass, .. } = *self.record;
+        self.recorder.layer(layer).kind(kind).when(same_pass, moeity::Record::same_pass)
     }
 }

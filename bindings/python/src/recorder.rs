@@ -12,6 +12,7 @@ use crate::exchange::Exchange;
 use crate::record::{Record, SharedRecorder};
 use crate::recording::Recording;
 use crate::spec::{Spec, pass_kind};
+use crate::wait::interruptible;
 
 /// One rank's expert load, kept on its device by the kernels that count anyway. It starts stopped.
 #[pyclass(frozen, module = "moeity")]
@@ -23,7 +24,7 @@ pub struct Recorder {
 impl Recorder {
     fn on(py: Python<'_>, device: Device, sizes: &RecorderSpec) -> Result<Self> {
         let stream = device.stream(py)?;
-        let recorder = py.detach(|| moeity::Recorder::new(&stream, sizes))?;
+        let recorder = interruptible(py, || moeity::Recorder::new(&stream, sizes))?;
         Ok(Self { shared: Arc::new(SharedRecorder::new(recorder)), device })
     }
 }
@@ -59,7 +60,7 @@ impl Recorder {
         passes: usize,
         tokens: usize,
     ) -> Result<Self> {
-        let sizes = RecorderSpec::for_exchange(exchange.state()?.holder.exchange()?, layers)
+        let sizes = RecorderSpec::for_exchange(exchange.state()?.holder.exchange(), layers)
             .passes(passes)
             .tokens(tokens);
         Self::on(py, exchange.device, &sizes)

@@ -6,6 +6,7 @@ use moeity::{Combine, DType, Permute, RouteInput, Sort, Status, Stream};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
+use crate::ahead::{self, Allocates, Demand};
 use crate::call::{Call, Object, With, shared_rows, with_status};
 use crate::device::{Device, lock};
 use crate::dlpack::dtype_named;
@@ -13,12 +14,19 @@ use crate::error::{Result, invalid};
 use crate::plan::Replicas;
 use crate::record::Record;
 use crate::spec::{Layout, Spec, layout_or_sorted, scale_layout};
+use crate::wait::interruptible;
 
 /// The stages of one model's MoE layers, on whichever device the arrays are.
 #[pyclass(frozen, module = "moeity")]
 pub struct Moe {
     spec: moeity::Spec,
-    plans: Mutex<Vec<Arc<Planned>>>,
+    plans: Arc<Plans>,
+}
+
+struct Plans {
+    spec: moeity::Spec,
+    /// Locked only with the GIL, so that no fork finds it held.
+    all: Mutex<Vec<Arc<Planned>>>,
 }
 
 struct Planned {
@@ -27,17 +35,30 @@ struct Planned {
     status: RwLock<Status>,
 }
 
-impl Moe {
-    fn planned(&self, call: &Call<'_>) -> Result<Arc<Planned>> {
-        if let Some(known) = lock(&self.plans).iter().find(|it| it.device == call.device) {
+impl Plans {
+    fn on(&self, py: Python<'_>, device: Device) -> Result<Arc<Planned>> {
+        if let Some(known) = lock(&self.all).iter().find(|it| it.device == device) {
             return Ok(known.clone());
         }
-        let (moe, status) = call.run(|stream| {
-            Ok((moeity::Moe::plan(stream.backend(), &self.spec)?, Status::new(stream)?))
+        let stream = device.stream(py)?;
+        let (moe, status) = interruptible(py, || {
+            Ok((moeity::Moe::plan(stream.backend(), &self.spec)?, Status::new(&stream)?))
         })?;
-        let planned = Arc::new(Planned { device: call.device, moe, status: RwLock::new(status) });
-        lock(&self.plans).push(planned.clone());
+        let planned = Arc::new(Planned { device, moe, status: RwLock::new(status) });
+        lock(&self.all).push(planned.clone());
         Ok(planned)
+    }
+}
+
+impl Allocates for Plans {
+    fn prepare(&self, py: Python<'_>, demand: &Demand) -> Result<()> {
+        self.on(py, demand.device).map(drop)
+    }
+}
+
+impl Moe {
+    fn planned(&self, call: &Call<'_>) -> Result<Arc<Planned>> {
+        self.plans.on(call.like.py(), call.device)
     }
 
     fn run(
@@ -56,8 +77,9 @@ impl Moe {
 #[pymethods]
 impl Moe {
     #[new]
-    fn new(spec: &Spec) -> Self {
-        Self { spec: spec.0, plans: Mutex::default() }
+    fn new(py: Python<'_>, spec: &Spec) -> Result<Self> {
+        let plans = Arc::new(Plans { spec: spec.0, all: Mutex::default() });
+        ahead::enrol(py, plans.clone()).map(|()| Self { spec: spec.0, plans })
     }
 
     /// Returns each token's expert ids (int32) and weights (float32).
@@ -110,7 +132,7 @@ impl Moe {
         outputs: Option<Vec<String>>,
         weights: Option<Object<'py>>,
         expert_map: Option<Object<'py>>,
-        replicas: Option<PyRef<'py, Replicas>>,
+        replicas: Option<&Replicas>,
         layer: usize,
         record: Option<&Record>,
         out: Option<Bound<'py, PyDict>>,
@@ -122,9 +144,10 @@ impl Moe {
             record.map(|it| it.lend(py)).transpose()?,
         );
         let (rows, experts) = (layout.rows(&self.spec, ids.rows())?, layout.experts(&self.spec));
+        let replicas = replicas.map(Replicas::lend).transpose()?;
         let mut sort = Sort::new(layout)
             .with(call.optional("expert_map", &expert_map)?, Sort::expert_map)
-            .with(replicas.as_ref(), |sort, all| sort.replicas(&all.0, layer))
+            .with(replicas.as_ref(), |sort, all| sort.replicas(all, layer))
             .with(recorder.as_ref().map(|lent| lent.record()), Sort::record);
 
         let defaults = || ["positions", "counts", "offsets"].map(String::from).into();
@@ -256,10 +279,11 @@ impl Moe {
 
     /// Waits for the GPUs, and raises what only they could see, such as an id out of range.
     fn check(&self, py: Python<'_>) -> Result<()> {
-        let plans = lock(&self.plans).clone();
-        for planned in plans {
+        let plans = lock(&self.plans.all).clone();
+        // The CPU has raised everything already.
+        for planned in plans.iter().filter(|it| it.device != Device::HOST) {
             let stream = planned.device.stream(py)?;
-            py.detach(|| {
+            interruptible(py, || {
                 stream.synchronize()?;
                 planned.status.write().unwrap_or_else(PoisonError::into_inner).check()
             })?;

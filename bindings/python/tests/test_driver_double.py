@@ -2,16 +2,22 @@
 
 import ctypes
 import os
+from contextlib import contextmanager
 
 import moeity
 import numpy as np
 import pytest
-from moeity import _arrays
+import torch
+from conftest import PATIENCE, SPEC, in_child, interrupted, weights
+from moeity import Endpoint, ExchangeSpec, GatedMlp, Layer, Moe, _arrays
 
 pytestmark = pytest.mark.skipif(
     "MOEITY_DOUBLE_DEVICES" not in os.environ,
     reason="needs the CUDA double, which .ci/steps/python loads",
 )
+
+# Each of these can wait for a peer's card.
+FORBIDDEN = "Alloc", "Free", "Module", "Synchronize"
 
 
 class OnGpu:
@@ -45,17 +51,43 @@ class OnGpu:
         return self.array
 
 
-def test_work_goes_to_the_current_stream_and_devices_do_not_mix(monkeypatch):
-    driver, context = ctypes.CDLL("libcuda.so"), ctypes.c_void_p()
-    driver.stream = ctypes.c_void_p()
-    assert driver.cuInit(0) == driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0) == 0
-    assert (
-        driver.cuCtxPushCurrent_v2(context)
-        == driver.cuStreamCreate(ctypes.byref(driver.stream), 1)
-        == 0
-    )
-    monkeypatch.setattr(_arrays, "current_stream", lambda ordinal: driver.stream.value)
+@pytest.fixture
+def driver(monkeypatch):
+    """The double, with a stream on each of two cards. The first is current."""
+    driver, context, streams = ctypes.CDLL("libcuda.so"), ctypes.c_void_p(), {}
+    assert driver.cuInit(0) == 0
+    for ordinal in 1, 0:
+        driver.stream = streams[ordinal] = ctypes.c_void_p()
+        assert driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), ordinal) == 0
+        assert driver.cuCtxPushCurrent_v2(context) == 0
+        assert driver.cuStreamCreate(ctypes.byref(driver.stream), 1) == 0
+    monkeypatch.setattr(_arrays, "current_stream", lambda ordinal: streams[ordinal].value)
+    return driver
 
+
+@contextmanager
+def calls_of(driver):
+    """The names of the driver's calls. Unlike its census, they show memory that comes and goes."""
+    names, kind = set(), ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t)
+    hook = kind(lambda name, length: names.add(ctypes.string_at(name, length).decode()) or 0)
+    driver.moeity_double_set_hook(hook)
+    try:
+        yield names
+    finally:
+        driver.moeity_double_set_hook(None)
+
+
+def connect(cards, **options):
+    spec = ExchangeSpec(SPEC, len(cards), 5, 16, "float32", transport="threads", **options)
+    endpoints = [Endpoint(spec, rank, f"cuda:{card}") for rank, card in enumerate(cards)]
+    return [it.connect([other.address for other in endpoints]) for it in endpoints]
+
+
+def experts_on(driver, mlp):
+    return GatedMlp(*([OnGpu(driver, it) for it in stack.numpy()] for stack in mlp))
+
+
+def test_work_goes_to_the_current_stream_and_devices_do_not_mix(driver):
     moe, logits = moeity.Moe(moeity.Spec(8, 2)), np.random.default_rng(0).random((5, 8), np.float32)
     expected = moe.route(logits)
     ours, out = OnGpu(driver, logits), tuple(OnGpu(driver, np.zeros_like(it)) for it in expected)
@@ -67,3 +99,78 @@ def test_work_goes_to_the_current_stream_and_devices_do_not_mix(monkeypatch):
     moe.sort(OnGpu(driver, expected[0] + 8), out={"positions": out[0]})
     with pytest.raises(ValueError, match="id out of range"):
         moe.check()
+
+
+@pytest.mark.parametrize("is_exchange_first", [False, True])
+@pytest.mark.parametrize("by_function", [False, True])
+def test_no_step_allocates_frees_or_loads(driver, monkeypatch, is_exchange_first, by_function):
+    # NumPy cannot adopt device memory, but our own calls take a batch's arrays as they come.
+    monkeypatch.setattr(np, "from_dlpack", lambda exported: exported)
+    (router, *mlp), hidden = weights(), torch.randn(5, 16)
+    expected = Layer(SPEC).forward(hidden, router, GatedMlp(*mlp), shared=GatedMlp(*weights(1)[1:]))
+
+    exchanges = connect([0]) if is_exchange_first else None
+    experts, shared, moe = experts_on(driver, mlp), experts_on(driver, weights(1)[1:]), Moe(SPEC)
+    layer = Layer.parallel((exchanges or connect([0]))[0])
+    hidden, router, out, logits, ids, scores, rows = (
+        OnGpu(driver, it.numpy())
+        for it in [hidden, router, hidden * 0, torch.ones(1, 8), torch.ones(1, 2).int()]
+        + [torch.ones(1, 2), torch.ones(10, 16)]
+    )
+
+    def function(batch):
+        moe.route(logits, out=(ids, scores))
+        experts(batch.input, batch.counts, batch.offsets, out=rows)
+        experts(rows, batch.counts, batch.offsets, out=batch.output)
+
+    with calls_of(driver) as names:
+        layer.forward(hidden, router, function if by_function else experts, shared=shared, out=out)
+    assert "cuLaunchKernel" in names
+    assert not [it for it in names if any(word in it for word in FORBIDDEN)]
+    if not by_function:
+        np.testing.assert_allclose(out.read(), expected, atol=1e-5)
+    layer.check()
+
+
+@pytest.mark.parametrize(
+    ("cards", "capacity"),
+    [([0, 0], None), ([0, 1], 2), ([0, 1], 20)],
+    ids=["for_a_neighbour", "for_the_rounds", "for_the_stream"],
+)
+def test_ctrl_c_ends_a_wait(driver, cards, capacity):
+    ours, theirs = connect(cards, capacity=capacity, deadline=PATIENCE)
+    experts = experts_on(driver, weights(4)[1:])
+    arrays = torch.ones(5, 16), torch.ones(5, 2).int(), torch.ones(5, 2), torch.ones(5, 16)
+    *tokens, out = (OnGpu(driver, it.numpy()) for it in arrays)
+    with interrupted():
+        ours.forward(*tokens, experts, out=out)
+        ours.synchronize()
+    theirs.abandon()
+    for exchange in theirs, ours:
+        with pytest.raises(moeity.PeerLostError):
+            exchange.synchronize()
+
+
+def test_ctrl_c_ends_the_wait_for_an_nccl_group(driver):
+    spec, id = ExchangeSpec(SPEC, 2, 5, 16, "float32", transport="nccl"), moeity.nccl_id("cuda:0")
+    with interrupted():
+        moeity.Exchange.over_nccl(spec, 0, id, "cuda:0")
+    # The thread that was left behind joins now, and leaves.
+    moeity.Exchange.over_nccl(spec, 1, id, "cuda:1")
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_never_calls_the_driver(driver):
+    kept, rows = [*connect([0]), experts_on(driver, weights(1)[1:])], np.ones((1, 16), np.float32)
+    rows, out = OnGpu(driver, rows), OnGpu(driver, rows)
+
+    def child():
+        with calls_of(driver) as names:
+            for use in kept[0].synchronize, lambda: kept[1](rows, out=out), lambda: connect([1]):
+                with pytest.raises(RuntimeError, match="forked from one that had used a GPU"):
+                    use()
+            kept.clear()
+        assert not names
+
+    in_child(child)
+    kept[0].synchronize()

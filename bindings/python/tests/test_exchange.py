@@ -1,37 +1,10 @@
 import pickle
-from concurrent.futures import ThreadPoolExecutor
 
 import moeity
 import pytest
 import torch
-from conftest import weights
-from moeity import (
-    Endpoint,
-    ExchangeSpec,
-    GatedMlp,
-    Layer,
-    Moe,
-    Placement,
-    Planner,
-    Recorder,
-    Replicas,
-    Spec,
-)
-
-SPEC = Spec(8, 2)
-
-
-def threads(ranks=2, **options):
-    spec = ExchangeSpec(SPEC, ranks, 40, 16, torch.float32, transport="threads", **options)
-    endpoints = [Endpoint(spec, rank) for rank in range(ranks)]
-    return spec, [it.connect([other.address for other in endpoints]) for it in endpoints]
-
-
-def on_each(work, *lists):
-    """Ranks wait for one another, so this ends only if waiting releases the GIL."""
-    with ThreadPoolExecutor(len(lists[0])) as pool:
-        futures = [pool.submit(work, *items) for items in zip(*lists, strict=True)]
-    return [future.exception() or future.result() for future in futures]
+from conftest import SPEC, on_each, step, threads, weights
+from moeity import GatedMlp, Layer, Moe, Placement, Planner, Recorder, Replicas
 
 
 def test_a_rebalance_between_threads_keeps_the_bits_and_evens_the_load(tmp_path):
@@ -120,11 +93,6 @@ def test_snapshots_from_another_thread_take_turns_with_the_calls():
 
 
 def test_failures_are_exceptions_on_every_rank():
-    tokens = torch.ones(40, 16), torch.zeros(40, 2, dtype=torch.int32), torch.ones(40, 2)
-
-    def step(exchange, experts=lambda batch: None):
-        return exchange.forward(*tokens, experts)
-
     refused = on_each(step, threads(capacity=8, max_rounds=1)[1])
     assert all(
         isinstance(it, moeity.TooManyRoundsError) and "160 rows" in str(it) for it in refused

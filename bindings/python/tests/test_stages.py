@@ -1,5 +1,4 @@
 import gc
-import multiprocessing
 import re
 import subprocess
 import sys
@@ -154,20 +153,28 @@ def test_moe_align_block_size_has_vllms_sizes_and_contents(device, tokens, pad, 
         assert found[3].tolist() == [[i if local[it] >= 0 else -1] for i, it in enumerate(flat)]
 
 
-def _route_much(moe):
-    ids, _ = moe.route(np.zeros((20_000, 64), np.float32))
-    sys.exit(int(ids[-1].tolist() != [0, 1]))
+@pytest.mark.parametrize("options", [{}, {"ignore_invalid_experts": True}, None])
+def test_moe_align_block_size_skips_the_id_after_the_last(device, options):
+    ids = torch.tensor([[0, 4], [3, 1]], device=device)
+    mapped = {} if options is None else {"expert_map": torch.arange(4).to(ids).int(), **options}
+    found = moeity.moe_align_block_size(ids, 2, 4, **mapped)
+    assert [it.tolist() for it in found] == [[0, 4, 3, 4, 2, 4, 4, 4], [0, 1, 3, -1], [6]]
 
 
-@pytest.mark.filterwarnings("ignore:.*fork")
-def test_a_forked_child_works_without_its_parents_threads():
-    moeity.set_num_threads(2)
-    moe = Moe(Spec(64, 2))
-    moe.route(np.zeros((20_000, 64), np.float32))
-    child = multiprocessing.get_context("fork").Process(target=_route_much, args=[moe], daemon=True)
-    child.start()
-    child.join(60)
-    assert child.exitcode == 0
+@pytest.mark.parametrize(
+    ("counts", "offsets", "cause"),
+    [
+        ([-1, 2], [0, 2], "`counts` has -1 for expert 0"),
+        ([2, 3], [0, 2], "`counts` has 3 for expert 1"),
+        ([2, 2], [0, 10**9], "`offsets` has 1000000000 for expert 1"),
+        ([4, 0], [0, 10**9], "`offsets` has 1000000000 for expert 1"),
+        ([2, 2], [-2, 2], "`offsets` has -2 for expert 0"),
+        ([2, 2], [0, 1], "`offsets` has 1 for expert 1, which is before row 2"),
+    ],
+)
+def test_segments_outside_the_rows_are_refused(counts, offsets, cause):
+    with pytest.raises(ValueError, match=cause):
+        GatedMlp(*weights(2)[1:])(torch.ones(4, 16), np.int32(counts), np.int32(offsets))
 
 
 def test_numpy_needs_no_pytorch():

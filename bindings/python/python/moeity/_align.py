@@ -10,11 +10,15 @@ import numpy as np
 from ._arrays import Array, dtype_name, empty, is_tensor
 from ._native import Layout, Moe, Spec
 
+_MAX_EXPERTS = 2048
+
 
 @cache
 def _plan(experts: int, has_map: bool) -> tuple[Spec, Moe]:
     # Each id stands for a token of its own, which gives the same flat indices.
-    spec = Spec(experts, 1, local_experts=experts if has_map else None)
+    # Engines mark a skipped slot with the id `experts`. As an identity expert, that gets no row.
+    skipped = int(experts < _MAX_EXPERTS)
+    spec = Spec(experts, 1, identity_experts=skipped, local_experts=experts if has_map else None)
     return spec, Moe(spec)
 
 
@@ -29,7 +33,8 @@ def moe_align_block_size(
 ) -> tuple[Array, ...]:
     """Returns sorted_token_ids, expert_ids and num_tokens_post_padded, and scatter_idx if asked.
 
-    The arguments, sizes and padding are vLLM's. Within an expert, ids ascend.
+    The arguments, sizes and padding are vLLM's. Within an expert, ids ascend. An id of -1 or
+    `num_experts` is skipped.
     """
     keeps_remote = expert_map is not None and not ignore_invalid_experts
     if return_scatter_idx and keeps_remote:

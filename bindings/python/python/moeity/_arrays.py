@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -45,17 +46,36 @@ def is_tensor(value: object) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
-def _export(array: Array) -> object:
+def _export(array: Array, is_on_gpu: bool) -> object:
     # We work on the stream that the array is in use on, so its producer need not wait.
-    stream = {"stream": -1} if array.__dlpack_device__()[0] in (_CUDA, _ROCM) else {}
+    stream = {"stream": -1} if is_on_gpu else {}
     try:
         return array.__dlpack__(max_version=(1, 0), **stream)
     except TypeError:
         return array.__dlpack__(**stream)
 
 
-def capsule(argument: str, array: Array) -> object:
-    if is_tensor(array) and array.requires_grad:
+def _anchor(array: Array) -> tuple[object, object]:
+    """The PyTorch storage under an array, or else what keeps its memory in place."""
+    owner = array
+    while isinstance(owner, np.ndarray):
+        if owner.base is None:
+            # NumPy refuses to resize an array that has a weak reference, even with refcheck=False.
+            return None, weakref.ref(owner)
+        owner = owner.base
+    if is_tensor(owner):
+        return owner.untyped_storage(), None
+    try:
+        # Nor can a mapping or a bytearray be closed or resized under a view.
+        return None, memoryview(owner)
+    except (BufferError, TypeError, ValueError):
+        return None, None
+
+
+def borrow(argument: str, array: Array, may_move: bool) -> tuple[object, object, object]:
+    """An array's capsule, the storage to watch if it has one, and a pin to hold if it has one."""
+    is_torch = is_tensor(array)
+    if is_torch and array.requires_grad:
         if sys.modules["torch"].is_grad_enabled():
             raise RuntimeError(
                 f"`{argument}` needs gradients, but moeity is for inference: "
@@ -65,11 +85,16 @@ def capsule(argument: str, array: Array) -> object:
     if not hasattr(array, "__dlpack__"):
         raise TypeError(f"`{argument}` is a {type(array).__name__}, not a tensor or an array")
     try:
-        if not (is_tensor(array) and array.is_cuda):
-            return _export(array)
-        # PyTorch exports only from its current device.
-        with sys.modules["torch"].cuda.device(array.device):
-            return _export(array)
+        if not is_torch:
+            capsule = _export(array, array.__dlpack_device__()[0] in (_CUDA, _ROCM))
+            return (capsule, *_anchor(array)) if may_move else (capsule, None, None)
+        if array.is_cuda:
+            # PyTorch exports only from its current device.
+            with sys.modules["torch"].cuda.device(array.device):
+                capsule = _export(array, True)
+        else:
+            capsule = _export(array, False)
+        return capsule, array.untyped_storage() if may_move else None, None
     except (BufferError, RuntimeError, ValueError) as error:
         raise ValueError(f"`{argument}` cannot be shared by DLPack: {error}") from error
 
@@ -85,12 +110,19 @@ def empty(like: Array, shape: Sequence[int], dtype: str) -> Array:
 def run_batch(function: Callable[[Batch], Array], like: Array, fields: dict[str, Any]) -> None:
     adopt = sys.modules["torch"].from_dlpack if is_tensor(like) else np.from_dlpack
     batch = Batch(**{name: adopt(it) for name, it in fields.items() if it is not None})
+    output = batch.output
+    address = output.data_ptr() if is_tensor(output) else None
     result = function(batch)
-    if result is not None and result is not batch.output:
-        if result.shape != batch.output.shape:
-            shapes = f"{tuple(result.shape)}, not {tuple(batch.output.shape)}"
+    if result is None:
+        result = output
+    if address is not None and output.data_ptr() != address:
+        # `set_` or `share_memory_` has taken the tensor off our memory.
+        output = adopt(fields["output"])
+    if result is not output:
+        if result.shape != output.shape:
+            shapes = f"{tuple(result.shape)}, not {tuple(output.shape)}"
             raise ValueError(f"`experts` returned shape {shapes}")
-        batch.output[...] = result
+        output[...] = result
 
 
 def current_stream(ordinal: int) -> int:

@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributed import ProcessGroup
 
 from ._native import ExchangeSpec, GatedMlp, Layer, Profiler, Recorder, Spec
-from .distributed import connect
+from .distributed import _together, connect
 
 __all__ = ["MODEL_TYPES", "Swapped", "swap_moe_blocks"]
 
@@ -140,10 +140,17 @@ def swap_moe_blocks(
         for weights in (it for experts in all_experts for it in experts.parameters()):
             weights.data = weights.data[own.start : own.stop].clone()
 
-    first = None
-    for number, layer, name in blocks:
-        block = _Block(getattr(layer, name), number, swapped, first)
-        block._bind()
-        layer.add_module(name, block)
-        first = first or block
+    def swap() -> None:
+        first = None
+        for number, layer, name in blocks:
+            block = _Block(getattr(layer, name), number, swapped, first)
+            block._bind()
+            layer.add_module(name, block)
+            first = first or block
+
+    if group is None:
+        swap()
+    else:
+        # No rank may begin a step while another still allocates, which can wait for its card.
+        _together(swap, group)
     return swapped
