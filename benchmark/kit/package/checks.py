@@ -249,5 +249,10 @@ def drop_in_capture(card: Card) -> None:
 def collect_in_capture(card: Card) -> None:
     held = [_used_objects(card)]
     held[0].append(held[0])
+
     # PyTorch may collect before a capture, so the cycle becomes garbage only inside it.
-    _survives(card, lambda: (held.clear(), gc.collect()))
+    def collect() -> None:
+        held.clear()
+        gc.collect()
+
+    _survives(card, collect)

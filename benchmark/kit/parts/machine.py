@@ -50,7 +50,8 @@ def run(task: Task) -> Verdict:
     if report and settings.device != "cpu":
         task.row("Card", "{name}, {target}, {processors} processors".format(**report["device"]))
         task.row("Cards", report["devices"])
-        task.row("Runtime and compiler", report["device"]["software"])
+        # The log keeps the compiler's path.
+        task.row("Runtime and compiler", report["device"]["software"].partition(" at /")[0])
     if settings.device == "cuda":
         task.row("Driver", _first(r" (\d+\.\d+[.\d]*) ", "/proc/driver/nvidia/version"))
     elif settings.device == "rocm":
