@@ -42,7 +42,9 @@ def run(task: Task) -> Verdict:
         return Verdict.SKIPPED
 
     runs = [(tool, case) for tool in TOOLS for case in cases]
-    commands = [[sanitizer, "--tool", tool, *FLAGS, *cases[case]] for tool, case in runs]
+    # Each running tool takes a port, of which it tries only 10 by default.
+    flags = [*FLAGS, "--max-connections", 10 + 2 * task.settings.jobs]
+    commands = [[sanitizer, "--tool", tool, *flags, *cases[case]] for tool, case in runs]
     task.table("Tool", "Case", "It found", "Verdict")
     has_passed = True
     for (tool, case), ended in zip(runs, call_all(task, commands), strict=True):
