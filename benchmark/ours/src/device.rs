@@ -7,6 +7,7 @@ use std::time::Duration;
 use benchmark_contender::{Request, Result, Tensor, Value, Work, clock, json};
 use moeity::backend::{self, Cpu};
 use moeity::{Buffer, DType, Graph, Stream, View, ViewMut};
+use moeity_workloads::time_replay;
 
 use crate::heap::Growth;
 
@@ -101,12 +102,6 @@ fn dtype(tensor: &Tensor) -> Result<DType> {
     }
 }
 
-/// The `index`th run of `tokens` rows, starting again after the last.
-pub fn batch(pool: View<'_>, index: usize, tokens: usize) -> moeity::Result<View<'_>> {
-    let start = index % (pool.rows() / tokens) * tokens;
-    pool.slice_rows(start..start + tokens)
-}
-
 /// Fields are dropped in this order, so a graph goes before what it captured.
 struct Repeated<F> {
     /// By their number of passes. On a GPU the driver gives one batch, so all passes are alike.
@@ -129,9 +124,7 @@ impl<F: FnMut(&Stream, usize) -> moeity::Result<()>> Work for Repeated<F> {
                 place.insert(unsafe { stream.capture(queue) }?)
             }
         };
-        // The card is busy with this replay while the host queues the timed one.
-        graph.replay()?;
-        Ok(stream.time(|| graph.replay())?)
+        Ok(time_replay(stream, graph)?)
     }
 
     fn publish(&mut self, pass: usize) -> Result<()> {

@@ -5,9 +5,10 @@ use std::time::Duration;
 
 use benchmark_contender::{Request, Result, Value, Work, clock};
 use moeity::{
-    ADDRESS_BYTES, Dispatch, Endpoint, Exchange, ExchangeSpec, ExpertBatch, Transport, View,
-    ViewMut, bf16,
+    ADDRESS_BYTES, Dispatch, Endpoint, Exchange, ExchangeSpec, Round, Transport, View, ViewMut,
+    bf16,
 };
+use moeity_workloads::exchange_step;
 
 use crate::device::Device;
 use crate::stages::spec;
@@ -57,16 +58,10 @@ pub fn open(mut device: Device, request: &Request) -> Result<Box<dyn Work>> {
 }
 
 impl Rank {
-    fn step(&mut self, experts: impl Fn(ExpertBatch<'_>) -> Result<()>) -> Result<()> {
+    fn step(&mut self, experts: impl Fn(&mut Round<'_, '_>) -> moeity::Result<()>) -> Result<()> {
         let [input, ids, weights] = self.tokens;
-        let tokens = Dispatch::new(input, ids, weights);
-        let mut step = self.exchange.dispatch(&self.device.stream, tokens)?;
-        while let Some(mut round) = step.next_round()? {
-            experts(round.batch()?)?;
-            round.send_back()?;
-        }
-        step.combine(self.output.reborrow())?;
-        Ok(())
+        let (tokens, output) = (Dispatch::new(input, ids, weights), self.output.reborrow());
+        Ok(exchange_step(&self.device.stream, &mut self.exchange, tokens, output, experts)?)
     }
 }
 
@@ -77,7 +72,8 @@ impl Work for Rank {
 
     fn publish(&mut self, _: usize) -> Result<()> {
         let factors = self.factors.clone();
-        self.step(|mut batch| {
+        self.step(|round| {
+            let mut batch = round.batch()?;
             let offsets = batch.index().offsets.host_row::<i32>(0)?.to_vec();
             for (run, factor) in offsets.windows(2).zip(&factors) {
                 for row in run[0] as usize..run[1] as usize {

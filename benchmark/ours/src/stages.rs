@@ -1,33 +1,28 @@
 //! The stages, each alone.
 
 use benchmark_contender::{Request, Result, Work};
-use moeity::{Combine, Layout, Moe, Permute, RouteInput, Router, Sort, Spec, ViewMut};
+use moeity::{Combine, Moe, Permute, Spec, ViewMut};
+use moeity_workloads::{Routing, SortOutputs, batch, models};
 
-use crate::device::{Device, batch};
+use crate::device::Device;
 
-/// The request's model, with its router.
+/// The request's model. Only Qwen3 comes in other sizes.
 pub fn spec(request: &Request) -> Result<Spec> {
-    let router = match request.text("model")? {
-        "DeepSeek-V3" => Router::sigmoid().groups(8, 4).renormalize_with(1e-20, 0.0).scale(2.5),
-        "Qwen3" => Router::softmax().renormalize(),
-        model => return Err(format!("there is no model called `{model}`").into()),
-    };
-    Ok(Spec::new(request.number("experts")?, request.number("top_k")?).router(router))
+    match request.text("model")? {
+        "DeepSeek-V3" => Ok(models::deepseek_v3()),
+        "Qwen3" => Ok(models::like_qwen3(request.number("experts")?, request.number("top_k")?)),
+        model => Err(format!("there is no model called `{model}`").into()),
+    }
 }
 
-/// What a sort writes.
-struct Sorted([ViewMut<'static>; 3]);
-
-impl Sorted {
-    fn new(device: &mut Device, request: &Request, moe: &Moe, tokens: usize) -> Result<Self> {
-        let scratch = device.scratch(moe.sort_scratch_bytes(tokens))?;
-        Ok(Self([device.output(request, "counts")?, device.output(request, "indices")?, scratch]))
-    }
-
-    fn sort(&mut self) -> Sort<'_> {
-        let [counts, indices, scratch] = self.0.each_mut().map(ViewMut::reborrow);
-        Sort::new(Layout::sorted()).counts(counts).indices(indices).scratch(scratch)
-    }
+/// What a sort writes, and its scratch.
+fn sort_outputs(
+    device: &mut Device,
+    request: &Request,
+    scratch_bytes: usize,
+) -> Result<(SortOutputs<'static>, ViewMut<'static>)> {
+    let (counts, indices) = (device.output(request, "counts")?, device.output(request, "indices")?);
+    Ok((SortOutputs::CountsAndIndices(counts, indices), device.scratch(scratch_bytes)?))
 }
 
 /// Routes, and sorts too if there are `counts` to write.
@@ -35,26 +30,19 @@ pub fn route(mut device: Device, request: &Request) -> Result<Box<dyn Work>> {
     let moe = Moe::plan(device.stream.backend(), &spec(request)?)?;
     let (tokens, logits) = (request.tensor("ids")?.rows, device.input(request, "logits")?);
     let bias = request.has("bias").then(|| device.input(request, "bias")).transpose()?;
-    let mut ids = device.output(request, "ids")?;
-    let mut weights = device.output(request, "weights")?;
-    let sorted = request.has("counts").then(|| Sorted::new(&mut device, request, &moe, tokens));
-    let mut sorted = sorted.transpose()?;
-    device.repeat(move |stream, pass| {
-        let input = RouteInput::new(batch(logits, pass, tokens)?);
-        let input = bias.into_iter().fold(input, RouteInput::bias);
-        let (ids, weights) = (ids.reborrow(), weights.reborrow());
-        match &mut sorted {
-            Some(sorted) => moe.route_and_sort(stream, &input, ids, weights, sorted.sort()),
-            None => moe.route(stream, &input, ids, weights),
-        }
-    })
+    let (ids, weights) = (device.output(request, "ids")?, device.output(request, "weights")?);
+    let sort = || sort_outputs(&mut device, request, moe.sort_scratch_bytes(tokens));
+    let sort = request.has("counts").then(sort).transpose()?;
+    let mut routing = Routing { moe, bias, ids, weights, sort };
+    device.repeat(move |stream, pass| routing.pass(stream, batch(logits, pass, tokens)?))
 }
 
 pub fn sort(mut device: Device, request: &Request) -> Result<Box<dyn Work>> {
     let moe = Moe::plan(device.stream.backend(), &spec(request)?)?;
     let ids = device.input(request, "ids")?;
-    let mut sorted = Sorted::new(&mut device, request, &moe, ids.rows())?;
-    device.repeat(move |stream, _| moe.sort(stream, ids, None, sorted.sort()))
+    let (mut outputs, mut scratch) =
+        sort_outputs(&mut device, request, moe.sort_scratch_bytes(ids.rows()))?;
+    device.repeat(move |stream, _| moe.sort(stream, ids, None, outputs.sort(&mut scratch)))
 }
 
 /// Permutes into `rows` if there is an `input`, and unpermutes them if there is an `output`.

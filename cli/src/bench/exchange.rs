@@ -3,10 +3,12 @@
 use std::sync::{Mutex, PoisonError};
 
 use moeity::DType::{BF16, F32, I32};
-use moeity::{Buffer, Dispatch, Error, Exchange, ExchangeSpec, Moe, RouteInput, Stream, ViewMut};
+use moeity::{Buffer, Dispatch, Error, Exchange, ExchangeSpec, Moe, RouteInput, ViewMut};
+use moeity_workloads::exchange_step;
+use moeity_workloads::models::deepseek_v3;
 
 use super::timing::{Limit, Repeats, Timing};
-use super::{Bench, deepseek_v3, limits};
+use super::{Bench, limits};
 use crate::backend::BackendArgs;
 use crate::failure::{Failure, Result, warn};
 use crate::ranks::{Rank, RankArgs};
@@ -108,12 +110,15 @@ fn on_rank(bench: Bench<'_>, rank: &mut Rank<'_>, case: Case) -> Result<Timing> 
     let one_round = Case { rounds: 1, ..case }.spec(most);
     let mut one_round = (case.rounds > 1).then(|| rank.connect(stream, one_round)).transpose()?;
     let repeats = Repeats { host: 1, device: (4096 / tokens).max(4) };
+    let step = |exchange: &mut Exchange, output: ViewMut<'_>| {
+        exchange_step(stream, exchange, dispatch, output, |_| Ok(()))
+    };
     // SAFETY: each closure borrows its exchange and every buffer, and a captured step never waits.
     let (ours, mut limit) = unsafe {
-        let ours = || step(stream, &mut exchange, dispatch, output.reborrow());
+        let ours = || step(&mut exchange, output.reborrow());
         let limit = match &mut one_round {
             Some(exchange) => {
-                let work = || step(stream, exchange, dispatch, other_output.reborrow());
+                let work = || step(exchange, other_output.reborrow());
                 Limit { name: "one round", sample: bench.sampler(repeats, work)? }
             }
             None => {
@@ -133,17 +138,4 @@ fn on_rank(bench: Bench<'_>, rank: &mut Rank<'_>, case: Case) -> Result<Timing> 
         rounds if rounds == case.rounds => Ok(timing),
         rounds => Err(Failure::other(format!("`{}` took {rounds} rounds", timing.name))),
     }
-}
-
-fn step(
-    stream: &Stream,
-    exchange: &mut Exchange,
-    dispatch: Dispatch<'_>,
-    output: ViewMut<'_>,
-) -> moeity::Result<()> {
-    let mut step = exchange.dispatch(stream, dispatch)?;
-    while let Some(round) = step.next_round()? {
-        round.send_back()?;
-    }
-    step.combine(output).map(drop)
 }

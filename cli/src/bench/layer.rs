@@ -1,14 +1,15 @@
 //! A whole layer of Qwen3-30B-A3B's shape, with the bundled experts.
 
 use moeity::DType::{BF16, U8};
-use moeity::{Buffer, Forward, GatedMlp, Layer, Layout, MlpWeights, Projection, Router, Spec};
+use moeity::{Buffer, MlpWeights};
+use moeity_workloads::{WholeLayer, models};
 
 use super::timing::{Repeats, Timing};
 use super::{Bench, limits};
 use crate::failure::Result;
 
 const TOP_K: usize = 8;
-/// Each pass takes the next of these tokens, so that its weights come from memory, not the cache.
+/// The tokens that the passes take in turn.
 const POOL: usize = 512;
 
 pub fn layers(bench: Bench<'_>) -> Result<Vec<Timing>> {
@@ -38,31 +39,20 @@ pub fn layers(bench: Bench<'_>) -> Result<Vec<Timing>> {
         ))
     };
     let weights = (0..experts).map(expert).collect::<Result<Vec<_>>>()?;
-    let gate = Projection::new(stream.backend(), gate.view(BF16, experts, hidden)?)?;
+    let gate = gate.view(BF16, experts, hidden)?;
     let (pool, mut output) =
         (bench.random(3, POOL * hidden, 1.7)?, Buffer::new(stream, 2 * POOL * hidden)?);
-    let spec = Spec::new(experts, TOP_K).router(Router::softmax().renormalize());
+    let (spec, pool) = (models::like_qwen3(experts, TOP_K), pool.view(BF16, POOL, hidden)?);
 
     let mut results = Vec::new();
     for tokens in batches {
-        let mut layer = Layer::local(stream, &spec, Layout::sorted(), (BF16, tokens, hidden))?;
-        let mut mlp = GatedMlp::new(stream, &weights, layer.max_rows()?)?;
-        let mut starts = (0..POOL).step_by(tokens).cycle();
-        let mut pass = |layer: &mut Layer| {
-            let start = starts.next().unwrap_or(0);
-            let input = pool.view(BF16, POOL, hidden)?.slice_rows(start..start + tokens)?;
-            layer.forward(
-                stream,
-                Forward::new(input, &gate, output.view_mut(BF16, tokens, hidden)?),
-                &mut mlp,
-            )
-        };
+        let output = output.view_mut(BF16, tokens, hidden)?;
+        let mut layer = WholeLayer::new(stream, &spec, gate, &weights, pool, output)?;
         // The share of all weights that a pass reads, estimated from the first few.
         let (passes, mut used) = (bench.size(16, 1).min(POOL / tokens), 0);
-        for _ in 0..passes {
-            pass(&mut layer)?;
-            let ids = stream.read::<i32>(layer.routes()?.0)?;
-            used += ids.into_iter().collect::<std::collections::BTreeSet<_>>().len();
+        for number in 0..passes {
+            layer.pass(stream, number)?;
+            used += layer.experts_used(stream)?;
         }
         let share = used as f64 / (passes * experts) as f64;
         let mut limit = if tokens > 16 {
@@ -75,8 +65,10 @@ pub fn layers(bench: Bench<'_>) -> Result<Vec<Timing>> {
             Some(limits::copy(bench, name, memory.bytes() / 2)?.times(share))
         };
         let repeats = Repeats { host: (16 / tokens).max(1), device: (64 / tokens).max(1) };
+        let mut numbers = passes..;
+        let work = || layer.pass(stream, numbers.next().unwrap_or(0));
         // SAFETY: the closure borrows the layer, the experts and every buffer.
-        let ours = unsafe { bench.sampler(repeats, || pass(&mut layer)) }?;
+        let ours = unsafe { bench.sampler(repeats, work) }?;
         results.push(bench.measure(name(tokens), ours, limit.as_mut())?);
     }
     Ok(results)

@@ -1,45 +1,14 @@
 //! What the machine allows: the plainest way to do the same work, on as many threads as we use.
 
-use std::hint::black_box;
-use std::sync::{Barrier, Mutex};
-use std::thread;
-use std::time::{Duration, Instant};
-
 use moeity::DType::U8;
+use moeity_workloads::limits::{self, MultiplyAdds};
 
+use super::Bench;
 use super::timing::{Limit, Repeats};
-use super::{Bench, fma};
 use crate::failure::Result;
-
-/// The time from when all threads are ready until the last part is done. They take parts as they get
-/// free, as ours do, so that a slow core does not flatter us.
-fn on_threads<T>(
-    threads: usize,
-    parts: impl Iterator<Item = T> + Send,
-    work: impl Fn(T) + Sync,
-) -> Duration {
-    let (ready, parts) = (Barrier::new(threads), Mutex::new(parts));
-    let timed = || {
-        ready.wait();
-        let start = Instant::now();
-        std::iter::from_fn(|| parts.lock().ok()?.next()).for_each(&work);
-        (start, Instant::now())
-    };
-    let spans: Vec<_> = thread::scope(|scope| {
-        let threads: Vec<_> = (0..threads).map(|_| scope.spawn(timed)).collect();
-        threads.into_iter().filter_map(|thread| thread.join().ok()).collect()
-    });
-    let (first, last) =
-        (spans.iter().map(|span| span.0).min(), spans.iter().map(|span| span.1).max());
-    first.zip(last).map_or(Duration::ZERO, |(first, last)| last - first)
-}
 
 fn threads(bench: Bench<'_>) -> usize {
     bench.stream.backend().info().processors
-}
-
-fn share(bench: Bench<'_>, bytes: usize) -> usize {
-    bytes.div_ceil(threads(bench)).next_multiple_of(4096)
 }
 
 /// `memcpy`, or a device's own copy, between two buffers of `bytes` bytes.
@@ -54,37 +23,19 @@ pub fn copy<'a>(bench: Bench<'a>, name: &'static str, bytes: usize) -> Result<Li
     }
     let sample = move || {
         let (from, mut to) = (from.view(U8, 1, bytes)?, to.view_mut(U8, 1, bytes)?);
-        let parts = from.host_row::<u8>(0)?.chunks(share(bench, bytes));
-        let parts = parts.zip(to.host_row_mut::<u8>(0)?.chunks_mut(share(bench, bytes)));
-        Ok(on_threads(threads(bench), parts, |(from, to)| to.copy_from_slice(from)))
+        Ok(limits::copy(threads(bench), from.host_row(0)?, to.host_row_mut(0)?))
     };
     Ok(Limit { name, sample: Box::new(sample) })
 }
 
-/// Reading host memory once. A core needs several streams to keep the memory busy.
+/// Reading host memory once.
 pub fn read<'a>(bench: Bench<'a>, name: &'static str, memory: &'a [u8]) -> Limit<'a> {
-    const STREAMS: usize = 4;
-    // Not a power of two, which would put all streams in one set of the cache.
-    const PART: usize = STREAMS * 64 * 16_411;
-    let read = |part: &[u8]| {
-        let lines = part.as_chunks::<64>().0;
-        let (len, mut seen) = (lines.len() / STREAMS, [0; 64]);
-        let streams: [_; STREAMS] = std::array::from_fn(|index| &lines[index * len..][..len]);
-        for line in 0..len {
-            for lines in streams {
-                seen.iter_mut().zip(&lines[line]).for_each(|(seen, byte)| *seen ^= byte);
-            }
-        }
-        black_box(seen);
-    };
-    let sample = move || Ok(on_threads(threads(bench), memory.chunks(PART), read));
-    Limit { name, sample: Box::new(sample) }
+    Limit { name, sample: Box::new(move || Ok(limits::read::<4>(threads(bench), memory))) }
 }
 
 /// `count` f32 multiply-adds on the host, if it has SIMD.
 pub fn arithmetic(bench: Bench<'_>, count: usize) -> Option<Limit<'static>> {
-    let (spin, threads) = (fma::widest().filter(|_| bench.is_host())?, threads(bench));
-    let parts = std::iter::repeat_n(count.div_ceil(64 * threads), 64 * threads);
-    let sample = move || Ok(on_threads(threads, parts.clone(), spin));
+    let (widest, threads) = (MultiplyAdds::widest().filter(|_| bench.is_host())?, threads(bench));
+    let sample = move || Ok(widest.time(threads, count));
     Some(Limit { name: "its multiply-adds at the peak rate", sample: Box::new(sample) })
 }

@@ -1,7 +1,6 @@
 //! `moeity bench`: each stage beside what the machine allows, measured in turns within one run.
 
 mod exchange;
-mod fma;
 mod layer;
 mod limits;
 mod stages;
@@ -9,7 +8,7 @@ mod timing;
 
 use std::fmt;
 
-use moeity::{Buffer, Router, Spec, Stream, bf16};
+use moeity::{Buffer, Stream, bf16};
 use serde::Serialize;
 
 use self::timing::Timing;
@@ -76,10 +75,6 @@ impl Bench<'_> {
         }
         Ok(buffer)
     }
-}
-
-fn deepseek_v3() -> Spec {
-    Spec::new(256, 8).router(Router::sigmoid().groups(8, 4).renormalize_with(1e-20, 0.0).scale(2.5))
 }
 
 pub fn execute(args: &Args, output: Output) -> Result<()> {

@@ -2,9 +2,10 @@
 
 use moeity::DType::{BF16, F32, I32, U8};
 use moeity::{Buffer, Combine, Layout, Moe, Permute, RouteInput, Router, Sort, Spec};
+use moeity_workloads::{Routing, SortOutputs, models};
 
 use super::timing::{Repeats, Timing};
-use super::{Bench, deepseek_v3, limits};
+use super::{Bench, limits};
 use crate::failure::Result;
 
 /// Ids, weights, positions and the sort's scratch.
@@ -20,8 +21,7 @@ fn routes(bench: Bench<'_>, moe: &Moe, tokens: usize) -> Result<(Buffer, [moeity
 }
 
 pub fn routing(bench: Bench<'_>) -> Result<Vec<Timing>> {
-    let deepseek = deepseek_v3();
-    let qwen = Spec::new(128, 8).router(Router::softmax().renormalize());
+    let (deepseek, qwen) = (models::deepseek_v3(), models::qwen3());
     let (stream, many) = (bench.stream, bench.size(4096, 32));
     let mut results = Vec::new();
     for (model, spec, tokens, sorts) in [
@@ -42,21 +42,13 @@ pub fn routing(bench: Bench<'_>) -> Result<Vec<Timing>> {
         let (moe, experts) = (Moe::plan(stream.backend(), &spec)?, spec.experts);
         let (logits, bias) =
             (bench.random(1, tokens * experts, 4.0)?, bench.random(2, experts, 0.05)?);
-        let input = RouteInput::new(logits.view(BF16, tokens, experts)?);
-        let input = if spec == deepseek { input.bias(bias.view(BF16, 1, experts)?) } else { input };
+        let logits = logits.view(BF16, tokens, experts)?;
+        let bias = (spec == deepseek).then_some(bias.view(BF16, 1, experts)?);
         let (mut memory, shapes) = routes(bench, &moe, tokens)?;
-        let [mut ids, mut weights, mut positions, mut scratch] = memory.split(shapes)?;
-        let work = || {
-            let (ids, weights) = (ids.reborrow(), weights.reborrow());
-            let sort = Sort::new(Layout::sorted())
-                .positions(positions.reborrow())
-                .scratch(scratch.reborrow());
-            if sorts {
-                moe.route_and_sort(stream, &input, ids, weights, sort)
-            } else {
-                moe.route(stream, &input, ids, weights)
-            }
-        };
+        let [ids, weights, positions, scratch] = memory.split(shapes)?;
+        let sort = sorts.then_some((SortOutputs::Positions(positions), scratch));
+        let mut routing = Routing { moe, bias, ids, weights, sort };
+        let work = || routing.pass(stream, logits);
         let repeats = Repeats { host: (8192 / tokens).min(1000), device: 250 };
         // SAFETY: the closure borrows the plan and every buffer.
         results.push(bench.measure(name, unsafe { bench.sampler(repeats, work) }?, None)?);

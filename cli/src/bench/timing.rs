@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use moeity_workloads::time_replay;
 use serde::Serialize;
 
 use super::Bench;
@@ -59,8 +60,7 @@ impl<'a> Bench<'a> {
         Ok(Box::new(move || {
             let time = match &mut graph {
                 None => self.stream.time(&mut all),
-                // The first replay keeps the device busy while the host queues the timed one.
-                Some(graph) => graph.replay().and_then(|()| self.stream.time(|| graph.replay())),
+                Some(graph) => time_replay(self.stream, graph),
             };
             Ok(time? / repeats as u32)
         }))

@@ -1,4 +1,5 @@
-//! What the profiler adds to a 16-token layer on the CPU: `cargo bench -p moeity-profile`.
+//! What the profiler adds to a 16-token layer on the CPU:
+//! `cargo bench -p moeity-workloads --bench profiler`.
 //!
 //! The cases take turns pass by pass, so that a noisy machine slows them alike.
 
@@ -21,7 +22,7 @@ fn main() -> Result<()> {
 
 fn measure(experts: usize, top_k: usize, hidden: usize, inner: usize) -> Result<()> {
     let stream = &Cpu::new().threads(1).backend()?.stream()?;
-    let spec = Spec::new(experts, top_k).router(Router::softmax().renormalize());
+    let spec = moeity_workloads::models::like_qwen3(experts, top_k);
     let mut layer = Layer::local(stream, &spec, Layout::sorted(), (DType::BF16, TOKENS, hidden))?;
     let mut random = fastrand::Rng::with_seed(1);
     let size = inner * hidden;

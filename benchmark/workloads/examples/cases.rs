@@ -1,13 +1,13 @@
 //! Plans and replans each case in a folder, and prints a line of JSON for each.
-//! `balance/benchmark/compare.py` runs it beside SGLang; `docs/balance.md` describes a case.
+//! `benchmark/balance/compare.py` runs it beside SGLang; `docs/balance.md` describes a case.
 
 use std::error::Error;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 use std::{env, fs};
 
-use moeity_balance::{DispatchPolicy, Load, Plan, Planner};
-use moeity_core::Topology;
+use moeity::Topology;
+use moeity::balance::{DispatchPolicy, Load, Plan, Planner};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -65,7 +65,7 @@ fn measure(path: &Path) -> Result<Value> {
     }))
 }
 
-fn best_time(work: impl Fn() -> moeity_core::Result<Plan>) -> Result<(Plan, f64)> {
+fn best_time(work: impl Fn() -> moeity::Result<Plan>) -> Result<(Plan, f64)> {
     let mut best = f64::INFINITY;
     for _ in 0..REPEATS {
         let start = Instant::now();

@@ -113,7 +113,9 @@ fn imbalance(mut ranks: Vec<Recording>) -> Result<f64> {
 
 fn main() -> Result<(), Box<dyn Error>> {
     let folder = std::env::args().skip(1).find(|word| !word.starts_with("--"));
-    let folder = folder.ok_or("name a folder of cases: cargo bench --bench replay -- FOLDER")?;
+    let folder = folder.ok_or(
+        "name a folder of cases: cargo bench -p moeity-workloads --bench replay -- FOLDER",
+    )?;
     let mut paths = fs::read_dir(folder)?
         .map(|entry| Ok(entry?.path()))
         .collect::<std::io::Result<Vec<_>>>()?;

@@ -4,21 +4,14 @@ use std::error::Error;
 use std::process::Command;
 
 use moeity::backend::Cpu;
-use moeity::{Layout, Moe, Recorder, RecorderSpec, RouteInput, Router, Sort, Spec, View, ViewMut};
+use moeity::{Layout, Moe, Recorder, RecorderSpec, RouteInput, Sort, Spec, View, ViewMut};
+use moeity_workloads::models::{deepseek_v3, like_qwen3, qwen3};
 
 const TOKENS: usize = 128;
 const CALLS: usize = 200;
 
 fn models() -> [(&'static str, Spec); 3] {
-    let softmax = Router::softmax().renormalize();
-    [
-        (
-            "DeepSeek-V3",
-            Spec::new(256, 8).router(Router::sigmoid().groups(8, 4).renormalize().scale(2.5)),
-        ),
-        ("Qwen3", Spec::new(128, 8).router(softmax)),
-        ("Mixtral", Spec::new(8, 2).router(softmax)),
-    ]
+    [("DeepSeek-V3", deepseek_v3()), ("Qwen3", qwen3()), ("Mixtral", like_qwen3(8, 2))]
 }
 
 fn route_and_count(spec: &Spec, records: bool, calls: usize) -> moeity::Result<()> {
