@@ -1,0 +1,1 @@
+"""Readers of an API, which give it as lines of the form `item: fact`."""
