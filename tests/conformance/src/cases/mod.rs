@@ -35,7 +35,7 @@ macro_rules! with_cases {
                 permute { random quantized carried_scales widths many_rows repeated_positions }
                 fp8 { every_code_and_boundary every_half_value scales }
                 combine { random widths many_rows rounding }
-                multiply { projection exact_projection experts model_shapes bad_segments }
+                multiply { projection exact_projection experts exact_experts model_shapes bad_segments }
                 invariance { routing projection chain }
                 broke {
                     non_finite_logits negative_bias_in_groups vanishing_sigmoid equal_logits

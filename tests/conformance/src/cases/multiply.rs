@@ -1,5 +1,6 @@
 //! The bundled matrix products. Each backend sums in its own order, so they are held to f64 by the
-//! error bound of an f32 sum in any order.
+//! error bound of an f32 sum in any order. That bound would hide one lost term of a long row, so
+//! each product also has a case on small integers, whose sums are exact.
 
 use fastrand::Rng;
 use moeity_core::limits::MAX_HIDDEN;
@@ -161,7 +162,7 @@ pub fn projection(context: &Context) -> Checked {
 
 pub fn exact_projection(context: &Context) -> Checked {
     context.random_share(2, Projecting::any(), |projecting| projecting.check_exactly(context))?;
-    let shapes = [(2, MAX_HIDDEN, 3), (1, 7168, 256), (67, 1030, 60)];
+    let shapes = [(2, MAX_HIDDEN, 3), (1, 7168, 256), (13, 7168, 9), (67, 1030, 60)];
     let projectings = shapes
         .map(|(tokens, hidden, outputs)| Projecting::new(tokens, hidden, outputs, context.seed));
     each(projectings, |projecting| projecting.check_exactly(context))
@@ -190,6 +191,25 @@ pub fn with_experts(job: Job, rng: &mut Rng, (dtype, intermediate, hidden): Shap
         .input_rows("down", weights(rng, (dtype, experts * hidden, intermediate)))
 }
 
+fn sign(rng: &mut Rng) -> f32 {
+    pick(rng, &[-1.0, 1.0])
+}
+
+/// Adds matrices of ±1, for inputs of ±1 whose first column is 1. The weights of that column keep
+/// each gate above 32, where SiLU changes no f32, and make each up product odd, and so not zero.
+fn with_integer_experts(job: Job, rng: &mut Rng, (dtype, intermediate, hidden): Shape) -> Job {
+    let experts = job.spec.computed_experts();
+    let mut matrix = |rows, cols, first: usize| {
+        let value = |_, col| if col == 0 { first as f32 } else { sign(rng) };
+        Tensor::from_floats((dtype, experts * rows, cols), value)
+    };
+    // Eight standard deviations of the other columns' sum.
+    let lift = (32 + 8 * hidden.isqrt()).next_power_of_two();
+    job.input_rows("gate", matrix(intermediate, hidden, lift))
+        .input_rows("up", matrix(intermediate, hidden, 2 - hidden % 2))
+        .input_rows("down", matrix(hidden, intermediate, 1))
+}
+
 impl Multiplying {
     fn new(segments: &[(usize, usize)], hidden: usize, intermediate: usize, seed: u64) -> Self {
         let (segments, dtypes, placement) = (segments.into(), [DType::BF16; 3], Placement::Dense);
@@ -214,10 +234,20 @@ impl Multiplying {
     }
 
     fn job(&self) -> Job {
+        self.job_of(|rng, _| normal(rng), with_experts)
+    }
+
+    /// `value` gives the input in a column.
+    fn job_of(
+        &self,
+        value: impl Fn(&mut Rng, usize) -> f32,
+        with_experts: fn(Job, &mut Rng, Shape) -> Job,
+    ) -> Job {
         let rng = &mut Rng::with_seed(self.seed);
         let (owners, experts) = (self.owners(), self.segments.len());
         let [input, weight, output] = self.dtypes;
-        let value = |row: usize, _| if owners[row].is_some() { normal(rng) } else { f32::NAN };
+        let value =
+            |row: usize, col| if owners[row].is_some() { value(rng, col) } else { f32::NAN };
         let tensor = Tensor::from_floats((input, owners.len(), self.hidden), value);
         let job = Job::new(Spec::new(experts, 1), Call::Experts(Layout::sorted()));
         let job = with_experts(job, rng, (weight, self.intermediate, self.hidden));
@@ -263,6 +293,17 @@ impl Multiplying {
         }
         Ok(())
     }
+
+    /// All three products are sums of integers, none of them zero, that stay below 2²⁴.
+    fn check_exactly(&self, context: &Context) -> Checked {
+        // A narrower output would round a lost term away.
+        let [input, weight, _] = self.dtypes;
+        let (dtypes, in_place) =
+            ([input, weight, DType::F32], self.in_place && input == DType::F32);
+        let value = |rng: &mut Rng, col| if col == 0 { 1.0 } else { sign(rng) };
+        let job = Self { dtypes, in_place, ..self.clone() }.job_of(value, with_integer_experts);
+        context.agree(&job).map(drop)
+    }
 }
 
 /// A projection and a run of experts, with at least nine rows in every matrix.
@@ -271,7 +312,7 @@ pub(super) fn small_jobs(seed: u64) -> [Job; 2] {
     [Projecting::new(9, 64, 9, seed).job(), experts.job()]
 }
 
-pub fn experts(context: &Context) -> Checked {
+fn any_multiplying() -> impl Strategy<Value = Multiplying> {
     let segment = (prop_oneof![0..3_usize, any::size(0, 34)], 0..3_usize);
     let multiplyings = fields!(Multiplying {
         segments: proptest::collection::vec(segment, 1..7),
@@ -283,7 +324,7 @@ pub fn experts(context: &Context) -> Checked {
         placement: any::placement(),
         seed: any::seed(),
     });
-    let multiplyings = multiplyings.prop_map(|mut multiplying| {
+    multiplyings.prop_map(|mut multiplying| {
         if multiplying.dense {
             multiplying.segments = vec![(multiplying.segments[0].0, 0)];
         }
@@ -292,8 +333,21 @@ pub fn experts(context: &Context) -> Checked {
             intermediate: any::within(multiplying.intermediate, each, 500_000),
             ..multiplying
         }
-    });
-    context.random_share(2, multiplyings, |multiplying| multiplying.check(context))
+    })
+}
+
+pub fn experts(context: &Context) -> Checked {
+    context.random_share(2, any_multiplying(), |multiplying| multiplying.check(context))
+}
+
+pub fn exact_experts(context: &Context) -> Checked {
+    context.random_share(4, any_multiplying(), |multiplying| multiplying.check_exactly(context))?;
+    // Long rows in each product, whole and ragged, for one token and for a batch.
+    let multiplyings =
+        [(7168, 8), (7165, 3), (8, 7168), (3, 7165)].map(|(hidden, intermediate)| {
+            Multiplying::new(&[(1, 1), (13, 0)], hidden, intermediate, context.seed)
+        });
+    each(multiplyings, |multiplying| multiplying.check_exactly(context))
 }
 
 /// Wide enough for several threads and tiles: one token, a batch, many experts, and long rows.
