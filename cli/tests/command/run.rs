@@ -10,6 +10,8 @@ use crate::support::*;
 const MODELS: [&str; 7] =
     ["deepseek_v3", "glm4_moe", "granitemoe", "mixtral", "olmoe", "qwen2_moe", "qwen3_moe"];
 
+const GRANITE: &str = "ibm-granite/granite-3.1-1b-a400m-instruct";
+
 pub fn run(sandbox: &Sandbox, model: &str) -> Call {
     let model = data(&format!("checkpoints/{model}"));
     sandbox
@@ -61,12 +63,32 @@ fn every_model_matches_transformers_with_the_same_bytes_on_any_ranks() {
 fn granite_from_the_hub_matches_transformers() {
     let (sandbox, case) = (Sandbox::new(), data("granite/layer12.safetensors"));
     let call = || {
-        let call = sandbox.moeity(
-            "run --model ibm-granite/granite-3.1-1b-a400m-instruct --layer 12 --output out/result",
-        );
+        let call = sandbox.moeity("run --layer 12 --output out/result").flag("--model", GRANITE);
         call.flag("--input", &case).online()
     };
     BACKENDS.into_iter().for_each(|backend| matches_on_any_ranks(call, &case, backend, "granite"));
+}
+
+#[test]
+#[ignore = "downloads 2.7 GB, and needs the double and NVRTC that .ci/steps/ptx puts in place"]
+fn granite_on_executed_ptx_matches_transformers_and_the_simulator() {
+    const TOKENS: usize = 16;
+    let (sandbox, mut case) = (Sandbox::new(), read(data("granite/layer12.safetensors")));
+    case.values_mut().for_each(|tensor| *tensor = tensor.slice_rows(0..TOKENS));
+    write(sandbox.path("in"), &case);
+    let run = |flags: &str| {
+        let call = sandbox.moeity("run --layer 12 --input in --output out/result").words(flags);
+        call.flag("--model", GRANITE).online().succeeds()
+    };
+    let simulated = run("--backend sim32 --ranks 1");
+    for ranks in [1, 2] {
+        let found = run(&format!("--backend cuda --ranks {ranks}"));
+        let census = found.stderr.lines().find_map(|line| line.strip_prefix("driver double: "));
+        let (kernels, rest) = census.and_then(|it| it.split_once(' ')).expect("the double ran");
+        assert_eq!(rest, format!("kernels run, 0 misuses, 0 objects leaked; {kernels} as PTX"));
+        assert_like_transformers(&found.tensors(), &case, &format!("{kernels} kernels as PTX"));
+        assert!(found.bytes == simulated.bytes, "{ranks} ranks differ from the simulator");
+    }
 }
 
 #[test]
