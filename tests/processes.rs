@@ -12,6 +12,7 @@ use moeity::{
     ADDRESS_BYTES, Buffer, DType, Dispatch, Endpoint, Error, Exchange, ExchangeSpec, Phase, Result,
     Spec, Stream, Transport,
 };
+use moeity_conformance::patiently;
 use moeity_sim::{Lanes, Simulator};
 use rustix::process::{Signal, getpid, kill_process};
 
@@ -30,7 +31,7 @@ fn open(is_gpu: bool) -> Stream {
 /// Every rank sends two tokens to expert 0, which takes two rounds.
 fn spec(ranks: usize) -> ExchangeSpec {
     let spec = ExchangeSpec::new(&Spec::new(6, 1), ranks, 2, 1, DType::F32);
-    spec.capacity(ranks).transport(Transport::Processes).deadline(Duration::from_secs(3))
+    spec.capacity(ranks).transport(Transport::Processes)
 }
 
 /// One step whose experts leave their rows as they are. `before` is told what is delivered next.
@@ -69,7 +70,8 @@ fn be_the_victim(case: usize) {
     });
 }
 
-fn survive(case: usize) {
+/// The error is a loss other than the victim's, which a busy machine can cause.
+fn survive(case: usize, deadline: Duration) -> Result<()> {
     let mut command = Command::new(env::current_exe().unwrap());
     command
         .args(["--exact", "survivors_name_the_lost_rank_and_carry_on"])
@@ -96,8 +98,9 @@ fn survive(case: usize) {
     );
 
     let streams = [(); 2].map(|()| open(case % 2 == 1));
+    let impatient = spec(3).deadline(deadline);
     let [first, last] =
-        [0, 1].map(|index| Endpoint::new(&streams[index], &spec(3), 2 * index).unwrap());
+        [0, 1].map(|index| Endpoint::new(&streams[index], &impatient, 2 * index).unwrap());
     let addresses = [first.address().to_vec(), theirs, last.address().to_vec()];
     victim.stdin.as_mut().unwrap().write_all(&addresses.concat()).unwrap();
     let exchanges = [first, last].map(|endpoint| endpoint.connect(&addresses).unwrap());
@@ -125,8 +128,15 @@ fn survive(case: usize) {
     victim.wait().unwrap();
     for results in results {
         let lost = Err(Error::PeerLost { peer: 1, phase: PHASES[case / 4] });
-        assert_eq!(results.unwrap(), [Ok(vec![4.0, 9.0]), lost, Ok(vec![4.0, 9.0])], "case {case}");
+        let expected = [Ok(vec![4.0, 9.0]), lost, Ok(vec![4.0, 9.0])];
+        for (found, expected) in results.unwrap().into_iter().zip(expected) {
+            if found != expected && matches!(found, Err(Error::PeerLost { .. })) {
+                return found.map(drop);
+            }
+            assert_eq!(found, expected, "case {case}");
+        }
     }
+    Ok(())
 }
 
 #[test]
@@ -135,7 +145,8 @@ fn survivors_name_the_lost_rank_and_carry_on() {
         Ok(case) => be_the_victim(case.parse().unwrap()),
         // The CPU and the simulator, killed and stopped, in three phases.
         Err(_) => {
-            thread::scope(|scope| (0..12).for_each(|case| _ = scope.spawn(move || survive(case))))
+            let check = |case| assert_eq!(patiently(|it| survive(case, it)), Ok(()), "case {case}");
+            thread::scope(|scope| (0..12).for_each(|case| _ = scope.spawn(move || check(case))))
         }
     }
 }

@@ -46,22 +46,21 @@ fn a_short_soak_finds_no_mismatch() {
 #[cfg(target_os = "linux")]
 mod processes {
     use std::process::{Child, Stdio};
-    use std::time::{Duration, Instant};
+    use std::time::Duration;
     use std::{fs, thread};
 
+    use moeity_conformance::patiently;
     use rustix::process::{Pid, Signal, kill_process};
 
     use super::*;
 
-    fn eventually<T>(what: &str, attempt: impl Fn() -> Option<T>) -> T {
-        let start = Instant::now();
-        loop {
-            if let Some(found) = attempt() {
-                return found;
-            }
-            assert!(start.elapsed() < Duration::from_secs(60), "{what}");
+    fn eventually<T>(what: &str, mut attempt: impl FnMut() -> Option<T>) -> T {
+        // It counts its naps, which a busy machine lengthens along with the ranks' work.
+        let nap = |_| {
             thread::sleep(Duration::from_millis(10));
-        }
+            attempt()
+        };
+        (0..12_000).find_map(nap).expect(what)
     }
 
     /// The state and the parent of a process.
@@ -71,10 +70,11 @@ mod processes {
         Some((fields.next()?.into(), fields.next()?.parse().ok()?))
     }
 
-    /// An endless run, and its ranks once they are well into their steps.
-    fn start(sandbox: &Sandbox) -> (Child, [u32; 3]) {
+    /// An endless run, and its ranks once they are well into their steps. It may end before.
+    fn start(sandbox: &Sandbox, deadline: Duration) -> (Child, Option<[u32; 3]>) {
         let mut call = run(sandbox, "mixtral")
-            .words("--backend cpu --transport processes --ranks 3 --deadline 3 --steps 1000000000");
+            .words("--backend cpu --transport processes --ranks 3 --steps 1000000000")
+            .flag("--deadline", deadline.as_secs().to_string());
         let parent = call.command.stderr(Stdio::piped()).spawn().unwrap();
         let file = |pid: u32, name: &str| {
             fs::read_to_string(format!("/proc/{pid}/{name}")).unwrap_or_default()
@@ -96,7 +96,10 @@ mod processes {
                 file(pid, "cmdline").contains(&format!("--as-rank={rank}")) && is_running(pid)
             })
         };
-        let ranks = [0, 1, 2].map(|index| eventually("a rank did not start", || rank(index)));
+        let ranks = eventually("a rank did not start", || match status(parent.id())?.0.as_str() {
+            "Z" => Some(None),
+            _ => Some(Some([rank(0)?, rank(1)?, rank(2)?])),
+        });
         (parent, ranks)
     }
 
@@ -113,7 +116,8 @@ mod processes {
     #[test]
     fn a_killed_command_leaves_no_rank_behind_not_even_a_stopped_one() {
         let sandbox = Sandbox::new();
-        let (mut parent, ranks) = start(&sandbox);
+        let (mut parent, ranks) = start(&sandbox, Duration::from_secs(3600));
+        let ranks = ranks.expect("the run goes on");
         signal(ranks[1], Signal::STOP);
         parent.kill().unwrap();
         parent.wait().unwrap();
@@ -124,14 +128,17 @@ mod processes {
     fn a_killed_or_stopped_rank_is_named() {
         for fate in [Signal::KILL, Signal::STOP] {
             let sandbox = Sandbox::new();
-            let (parent, ranks) = start(&sandbox);
-            signal(ranks[1], fate);
-            let ended = parent.wait_with_output().unwrap();
-            let error = String::from_utf8(ended.stderr).unwrap();
-            assert!(
-                ended.status.code() == Some(1) && error.starts_with("error: rank 1 is lost"),
-                "{error}"
-            );
+            let attempt = |deadline| {
+                let (parent, ranks) = start(&sandbox, deadline);
+                // A live rank that misses the deadline ends the run, even before the signal.
+                let pid = |ranks: [u32; 3]| Pid::from_raw(ranks[1] as i32).unwrap();
+                let ranks = ranks.filter(|&ranks| kill_process(pid(ranks), fate).is_ok());
+                let ended = parent.wait_with_output().unwrap();
+                let error = String::from_utf8(ended.stderr).unwrap();
+                assert!(ended.status.code() == Some(1) && error.contains("is lost"), "{error}");
+                ranks.filter(|_| error.starts_with("error: rank 1 is lost")).ok_or(error)
+            };
+            let ranks = patiently(attempt).unwrap();
             assert!(!sandbox.path("out/result").exists());
             assert_gone(ranks);
         }

@@ -1,7 +1,5 @@
 //! Real layers under the profiler.
 
-use std::time::Duration;
-
 use moeity::profile::{Activity, Cause};
 use moeity::{
     Buffer, DType, Endpoint, Error, ExchangeSpec, ExpertBatch, Experts, Forward, Layer, Layout,
@@ -61,13 +59,8 @@ fn tags(trace: &Trace, step: usize) -> Vec<(&str, usize)> {
     trace.steps[step].spans.iter().map(|span| (&*span.tag, span.depth)).collect()
 }
 
-/// Two ranks' traces. The experts of rank 1 also sleep for `delay`.
-fn on_two_ranks(
-    open: fn() -> Stream,
-    capacity: usize,
-    choice: fn(usize) -> usize,
-    delay: Duration,
-) -> Vec<Trace> {
+/// Two ranks' traces.
+fn on_two_ranks(open: fn() -> Stream, capacity: usize, choice: fn(usize) -> usize) -> Vec<Trace> {
     let spec = ExchangeSpec::new(&spec(), 2, TOKENS, HIDDEN, DType::F32).capacity(capacity);
     let streams = [open(), open()];
     let endpoints = [0, 1].map(|rank| Endpoint::new(&streams[rank], &spec, rank).unwrap());
@@ -77,13 +70,9 @@ fn on_two_ranks(
         let profiler = recording(stream, Options::new().rank(rank, 2));
         let (mut layer, mut batch) =
             (Layer::parallel(stream, exchange).unwrap(), Batch::new(stream, choice));
-        let mut experts = |_: &Stream, _: ExpertBatch<'_>| {
-            std::thread::sleep(delay * rank as u32);
-            Ok(())
-        };
         for _ in 0..STEPS {
             profiler.begin_step(stream, PassKind::Decode).unwrap();
-            batch.forward(&mut layer, &profiler, &mut experts).unwrap();
+            batch.forward(&mut layer, &profiler, &mut identity).unwrap();
         }
         profiler.end_step(stream).unwrap();
         profiler.collect(stream).unwrap()
@@ -174,8 +163,7 @@ fn a_layer_launches_no_mark_when_off_and_replays_its_marks() {
 #[test]
 fn a_hot_expert_is_found_over_several_rounds() {
     for open in [on_cpu, || simulated(Lanes::ThirtyTwo)] {
-        let traces =
-            on_two_ranks(open, 80, |token| if token < 48 { 3 } else { token % 4 }, Duration::ZERO);
+        let traces = on_two_ranks(open, 80, |token| if token < 48 { 3 } else { token % 4 });
         let experts =
             traces[1].steps[0].spans.iter().filter(|span| span.activity == Activity::Experts);
         assert_eq!(Vec::from_iter(experts.map(|span| span.rows.unwrap())), [80, 32]);
@@ -185,15 +173,38 @@ fn a_hot_expert_is_found_over_several_rounds() {
     }
 }
 
-/// The other rank's experts do nothing, so no load on the machine makes them as slow.
+/// Makes one span of every step an hour longer, and all that follows it so much later.
+fn lengthen(trace: &mut Trace, activity: Activity) {
+    const HOUR: u64 = 3_600_000_000_000;
+    let mut delay = 0;
+    for step in &mut trace.steps {
+        step.time.start += delay;
+        for span in &mut step.spans {
+            span.time.start += delay;
+            delay += if span.activity == activity { HOUR } else { 0 };
+            span.time.end += delay;
+        }
+        step.time.end += delay;
+    }
+}
+
+/// The delay is written into real traces, since a busy machine could outdo any real one.
 #[test]
 fn a_slow_rank_is_found_and_the_other_waits_for_it() {
-    const DELAY: Duration = Duration::from_millis(100);
-    let traces = on_two_ranks(on_cpu, 2 * TOKENS, |token| token % 4, DELAY);
+    let mut traces = on_two_ranks(on_cpu, 2 * TOKENS, |token| token % 4);
+    let error = traces[0].clock_error_ns + traces[1].clock_error_ns;
+    for (own, other) in [(0, 1), (1, 0)] {
+        for (own, other) in traces[own].steps.iter().zip(&traces[other].steps) {
+            let (combine, experts) = (&own.spans[3], &other.spans[2]);
+            assert_eq!(
+                [combine.activity, experts.activity],
+                [Activity::Combine, Activity::Experts]
+            );
+            assert!(combine.time.end + error >= experts.time.end);
+        }
+    }
+    lengthen(&mut traces[0], Activity::Combine);
+    lengthen(&mut traces[1], Activity::Experts);
     assert_eq!(causes(&traces)[0], (1, Cause::SlowDevice));
     assert_eq!(of_traces(&traces).report().slowest_rank, Some(1));
-    for (fast, slow) in traces[0].steps.iter().zip(&traces[1].steps) {
-        let (combine, experts) = (&fast.spans[3], &slow.spans[2]);
-        assert!(combine.activity == Activity::Combine && combine.time.end >= experts.time.end);
-    }
 }

@@ -82,9 +82,12 @@ fn each_window_writes_its_file_with_no_further_call() {
                 .start(window.steps(2).directory(directory.path().join("new")))
                 .unwrap();
             serve(&profiler, stream);
-            while profiler.control().is_busy() {
+            // It counts its naps, which a busy machine lengthens along with the writer's work.
+            let is_written = |_| {
                 std::thread::sleep(std::time::Duration::from_millis(1));
-            }
+                !profiler.control().is_busy()
+            };
+            assert!((0..120_000).any(is_written), "{name} is never written");
             let traces = TraceFile::read(directory.path().join("new").join(name)).unwrap();
             assert_eq!((traces[0].rank, numbers(&traces[0])), (1, expected.into()));
         }

@@ -5,6 +5,7 @@ use std::time::Duration;
 use moeity_core::{Endpoint, Error, ExchangeSpec, Phase, Result, Spec, Stream, Transport};
 
 use crate::context::{Checked, Context, Stop, each, ensure, expect};
+use crate::patiently;
 use crate::ranks::{Rank, Setup, Trial, all_succeed, connect, connect_over, on_threads, streams};
 
 fn setup(ranks: usize) -> Setup {
@@ -70,6 +71,28 @@ pub fn batch_above_the_limit(context: &Context) -> Checked {
     works(context, &setup, &streams, &mut ranks)
 }
 
+/// Skips a trial in which a live rank missed the deadline, which says nothing of the silent one.
+fn expect_loss(results: &[Result<()>], expected: &[Result<()>]) -> Checked {
+    let is_unplanned = |(found, expected): (&Result<()>, &Result<()>)| {
+        found != expected && matches!(found, Err(Error::PeerLost { .. }))
+    };
+    match expect("the results", results, expected) {
+        Err(Stop::Failed { reason, .. }) if results.iter().zip(expected).any(is_unplanned) => {
+            Err(Stop::Skipped(reason))
+        }
+        other => other,
+    }
+}
+
+/// Repeats a trial that is skipped with longer deadlines, and fails if none is long enough.
+fn until_on_time(trial: impl Fn(Duration) -> Checked) -> Checked {
+    let ended = patiently(|deadline| match trial(deadline) {
+        Err(Stop::Skipped(reason)) => Err(Stop::failed(reason)),
+        other => Ok(other),
+    });
+    ended.flatten()
+}
+
 /// Takes rank 1 as far as the phase that it does not deliver, and returns the survivors' results.
 /// They carry on to the end whatever they hear, as a graph would.
 fn lose_rank(context: &Context, phase: Phase, deadline: Duration, says_so: bool) -> Checked {
@@ -99,7 +122,7 @@ fn lose_rank(context: &Context, phase: Phase, deadline: Duration, says_so: bool)
         exchange.synchronize(stream)
     });
     let lost = Err(Error::PeerLost { peer: 1, phase });
-    expect("the results", &results, &vec![lost.clone(), Ok(()), lost.clone()])?;
+    expect_loss(&results, &[lost.clone(), Ok(()), lost.clone()])?;
     for index in [0, 2] {
         is_all_nan(&trials[index])?;
         expect("a later step", &trials[index].run(&mut ranks[index].exchange, &mut || ()), &lost)?;
@@ -132,20 +155,16 @@ fn lose_second_round(context: &Context, deadline: Duration) -> Checked {
             step.next_round()?.map_or(Ok(()), |round| round.send_back())
         },
     );
-    expect(
-        "the results",
-        results,
-        vec![Err(Error::PeerLost { peer: 1, phase: Phase::Rows }), Ok(())],
-    )
+    expect_loss(&results, &[Err(Error::PeerLost { peer: 1, phase: Phase::Rows }), Ok(())])
 }
 
 pub fn silent_rank(context: &Context) -> Checked {
-    // A busy machine must not make a live rank miss it.
-    let deadline = Duration::from_secs(2);
     let phases = [Phase::Counts, Phase::Rows, Phase::Returns];
-    let lose = |&phase: &Phase| match phase {
-        Phase::Rows => lose_second_round(context, deadline),
-        _ => lose_rank(context, phase, deadline, false),
+    let lose = |&phase: &Phase| {
+        until_on_time(|deadline| match phase {
+            Phase::Rows => lose_second_round(context, deadline),
+            _ => lose_rank(context, phase, deadline, false),
+        })
     };
     match context.device.backend().info().backend {
         // On a card, one exchange's long wait would hold up the others.
@@ -156,7 +175,7 @@ pub fn silent_rank(context: &Context) -> Checked {
 
 pub fn abandoned_step(context: &Context) -> Checked {
     each([Phase::Counts, Phase::Returns], |&phase| {
-        lose_rank(context, phase, Duration::from_secs(60), true)
+        until_on_time(|_| lose_rank(context, phase, Duration::from_secs(60), true))
     })
 }
 

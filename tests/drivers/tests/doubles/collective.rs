@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use moeity::collective::{NcclId, nccl, nccl_borrowed};
 use moeity::{Error, Exchange, ExchangeSpec, Transport};
+use moeity_conformance::patiently;
 
 use crate::*;
 
@@ -65,21 +66,37 @@ fn an_engines_communicator_works_and_outlives_us() {
     });
 }
 
+/// Sets a layer up on two ranks, and lets only the first `work`.
+fn beside_a_silent_rank<R: Send>(
+    double: &Double,
+    transport: Transport,
+    work: impl Fn(&Stream, &mut Layer) -> R + Sync,
+) -> R {
+    // Setting up has the deadline too.
+    let attempt = |deadline| {
+        let (spec, end) = (exchange(transport).deadline(deadline), Barrier::new(2));
+        let [survivor, silent] = on_two_devices(double, |rank, stream, id| {
+            let group = nccl(stream.backend(), id, rank, 2).unwrap();
+            let mut layer =
+                Exchange::over(stream, &spec, &group).and_then(|it| Layer::parallel(stream, it));
+            let result = layer.as_mut().map(|layer| (rank == 0).then(|| work(stream, layer)));
+            end.wait();
+            result.map_err(|error| error.clone())
+        });
+        silent.and(survivor)
+    };
+    patiently(attempt).unwrap().unwrap()
+}
+
 #[test]
 #[ignore = "needs the doubles"]
 fn a_silent_rank_is_an_error_and_its_peers_kernels_are_aborted() {
     on_each_double(|double| {
         for transport in [Transport::Collective, Transport::PaddedCollective] {
-            let end = Barrier::new(2);
             double.cleanly(|| {
-                let [survivor, _] = on_two_devices(double, |rank, stream, id| {
-                    let (group, spec) = (nccl(stream.backend(), id, rank, 2)?, exchange(transport).deadline(Duration::from_secs(2)));
-                    let mut layer = Layer::parallel(stream, Exchange::over(stream, &spec, &group)?)?;
-                    let results = (rank == 0).then(|| [(); 2].map(|()| output_of(stream, &mut layer, 1)));
-                    end.wait();
-                    Ok::<_, Error>(results)
+                let [first, second] = beside_a_silent_rank(double, transport, |stream, layer| {
+                    [(); 2].map(|()| output_of(stream, layer, 1))
                 });
-                let [first, second] = survivor.unwrap().unwrap();
                 assert!(matches!(&first, Err(Error::Collective { reason, .. }) if reason.contains("deadline")), "{first:?}");
                 assert_eq!(second, first);
             });
@@ -91,36 +108,22 @@ fn a_silent_rank_is_an_error_and_its_peers_kernels_are_aborted() {
 #[ignore = "needs the doubles"]
 fn a_graph_that_waits_for_a_silent_rank_is_an_error_too() {
     on_each_double(|double| {
-        let (end, before) = (Barrier::new(2), double.census());
-        let [survivor, _] = on_two_devices(double, |rank, stream, id| {
-            let spec = exchange(Transport::PaddedCollective).deadline(Duration::from_secs(2));
-            let (square, mut output) =
-                (Buffer::from_slice(stream, &values())?, Buffer::new(stream, 4 * TOKENS * HIDDEN)?);
-            let mut layer = Layer::parallel(
-                stream,
-                Exchange::over(stream, &spec, &nccl(stream.backend(), id, rank, 2)?)?,
-            )?;
-            let square = square.view(F32, HIDDEN, HIDDEN)?;
-            let mut weights = weights(stream, square, 1)?;
-            let work = || {
-                pass(
-                    stream,
-                    &mut layer,
-                    square,
-                    &mut weights,
-                    output.view_mut(F32, TOKENS, HIDDEN)?,
-                )
-            };
-            // SAFETY: the graph is dropped before all that it uses.
-            let mut graph = unsafe { stream.capture(work) }?;
-            let result = if rank == 0 {
+        let before = double.census();
+        let survivor =
+            beside_a_silent_rank(double, Transport::PaddedCollective, |stream, layer| {
+                let (square, mut output) = (
+                    Buffer::from_slice(stream, &values())?,
+                    Buffer::new(stream, 4 * TOKENS * HIDDEN)?,
+                );
+                let square = square.view(F32, HIDDEN, HIDDEN)?;
+                let mut weights = weights(stream, square, 1)?;
+                let work = || {
+                    pass(stream, layer, square, &mut weights, output.view_mut(F32, TOKENS, HIDDEN)?)
+                };
+                // SAFETY: the graph is dropped before all that it uses.
+                let mut graph = unsafe { stream.capture(work) }?;
                 graph.replay().and_then(|()| layer.exchange().unwrap().synchronize(stream))
-            } else {
-                Ok(())
-            };
-            end.wait();
-            result
-        });
+            });
         assert!(matches!(survivor, Err(Error::Collective { .. })), "{survivor:?}");
         // The abort ends once the graph is gone.
         let has_ended = |_| {
