@@ -1,9 +1,11 @@
 //! MPI as a transport. It uses the raw bindings: the safe requests cannot be given up at a deadline.
 
-use std::ffi::{c_char, c_int};
+use std::ffi::{c_char, c_int, c_void};
 use std::mem::MaybeUninit;
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::ptr::null_mut;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
+use moeity_core::fork::Claim;
 use moeity_core::host::flags::Backoff;
 use moeity_core::ops::{Collective, Span, Transfer, Wait};
 use moeity_core::{Communicator, Error, Result, Stream};
@@ -15,14 +17,81 @@ use mpi::ffi;
 /// A message's length is an `int`.
 const PIECE_BYTES: usize = 1 << 30;
 
-/// MPI as we started it, which ends with our last communicator. The lock serialises our calls.
-static STARTED: Mutex<Weak<Universe>> = Mutex::new(Weak::new());
+/// The lock serialises our calls.
+static LIBRARY: Mutex<Library> =
+    Mutex::new(Library { started: Weak::new(), is_watched: false, is_ending: false });
+
+struct Library {
+    /// MPI as we started it, which ends with our last communicator.
+    started: Weak<Universe>,
+    /// Whether an engine's `MPI_Finalize` will call [`note_the_end`], and whether it has.
+    is_watched: bool,
+    is_ending: bool,
+}
+
+/// The right to call MPI, which cannot end meanwhile.
+fn library() -> Result<MutexGuard<'static, Library>> {
+    static OWNER: Claim = Claim::new();
+    if !OWNER.take() {
+        return Err(Error::invalid("MPI", "belongs to the process that this one was forked from"));
+    }
+    let library = LIBRARY.lock().unwrap_or_else(PoisonError::into_inner);
+    if library.is_ending || is_finalized() {
+        return Err(Error::invalid("MPI", "has ended, and cannot start again in this process"));
+    }
+    Ok(library)
+}
 
 macro_rules! call {
-    ($name:ident($($argument:expr),*)) => {{
-        let _alone = STARTED.lock().unwrap_or_else(PoisonError::into_inner);
-        check(stringify!($name), ffi::$name($($argument),*))
-    }};
+    ($name:ident($($argument:expr),*)) => {
+        library().and_then(|_alone| check(stringify!($name), ffi::$name($($argument),*)))
+    };
+}
+
+/// `MPI_Finalize` first of all deletes the attributes of `MPI_COMM_SELF`. So this holds it up until
+/// our call in progress has returned, and no other follows.
+extern "C" fn note_the_end(_: ffi::MPI_Comm, _: c_int, _: *mut c_void, _: *mut c_void) -> c_int {
+    if let Ok(mut library) = library() {
+        library.is_ending = true;
+    }
+    ffi::MPI_SUCCESS as c_int
+}
+
+impl Library {
+    /// # Safety
+    ///
+    /// The engine has started MPI, which takes calls from any thread.
+    unsafe fn watch(&mut self) -> Result<()> {
+        extern "C" fn never_copy(
+            _: ffi::MPI_Comm,
+            _: c_int,
+            _: *mut c_void,
+            _: *mut c_void,
+            _: *mut c_void,
+            is_copied: *mut c_int,
+        ) -> c_int {
+            // SAFETY: MPI passes the place for the answer.
+            unsafe { is_copied.write(0) };
+            ffi::MPI_SUCCESS as c_int
+        }
+        let mut key = 0;
+        // SAFETY: the caller's promise, and the output is valid.
+        unsafe {
+            let made = ffi::MPI_Comm_create_keyval(
+                Some(never_copy),
+                Some(note_the_end),
+                &mut key,
+                null_mut(),
+            );
+            check("MPI_Comm_create_keyval", made)?;
+            check(
+                "MPI_Comm_set_attr",
+                ffi::MPI_Comm_set_attr(ffi::RSMPI_COMM_SELF, key, null_mut()),
+            )?;
+        }
+        self.is_watched = true;
+        Ok(())
+    }
 }
 
 fn check(call: &'static str, code: c_int) -> Result<()> {
@@ -43,22 +112,22 @@ fn check(call: &'static str, code: c_int) -> Result<()> {
 ///
 /// It starts MPI unless the engine has, and then ends it when the last communicator is dropped. An
 /// engine's own MPI must allow calls from several threads at once; otherwise see [`mpi_borrowed`].
+/// Once the engine has finalised it, every call on the communicator is an error.
 pub fn mpi_world() -> Result<Communicator> {
-    let unavailable = |reason: &str| Err(Error::invalid("MPI", reason));
-    let mut started = STARTED.lock().unwrap_or_else(PoisonError::into_inner);
-    if is_finalized() {
-        return unavailable("has ended, and cannot start again in this process");
-    }
+    let mut library = library()?;
     let start =
         || initialize_with_threading(Threading::Serialized).map(|(universe, _)| Arc::new(universe));
-    let universe = started.upgrade().or_else(start);
+    let universe = library.started.upgrade().or_else(start);
     if threading_support()
         < if universe.is_some() { Threading::Serialized } else { Threading::Multiple }
     {
-        return unavailable("does not take calls from any thread");
+        return Err(Error::invalid("MPI", "does not take calls from any thread"));
+    } else if universe.is_none() && !library.is_watched {
+        // SAFETY: it had started, and the level was just checked.
+        unsafe { library.watch() }?;
     }
-    *started = universe.as_ref().map_or_else(Weak::new, Arc::downgrade);
-    drop(started);
+    library.started = universe.as_ref().map_or_else(Weak::new, Arc::downgrade);
+    drop(library);
     // SAFETY: MPI has started, and takes our calls.
     unsafe { duplicate(ffi::RSMPI_COMM_WORLD, universe) }
 }
@@ -152,6 +221,8 @@ impl Group {
                     break;
                 } else if is_late {
                     return Err(Error::PeerLost { peer, phase: wait.phase });
+                } else if backoff.is_interrupted() {
+                    return Err(moeity_core::interrupt::error());
                 }
                 // Large messages move only while we test, so a sleep would slow them.
                 backoff.pause_awake();
@@ -198,15 +269,12 @@ impl Collective for Group {
 
 impl Drop for Group {
     fn drop(&mut self) {
-        if self.failure.is_some() {
-            // Ending MPI would wait for the lost rank.
+        let (None, Ok(_alone)) = (&self.failure, library()) else {
+            // Ending MPI would wait for a lost rank, or end it for a forked child's parent too.
             return std::mem::forget(self.universe.take());
-        }
-        let _alone = STARTED.lock().unwrap_or_else(PoisonError::into_inner);
-        if !is_finalized() {
-            // SAFETY: the duplicate is ours, and has no request left.
-            unsafe { ffi::MPI_Comm_free(&mut self.handle) };
-        }
+        };
+        // SAFETY: the duplicate is ours, and has no request left.
+        unsafe { ffi::MPI_Comm_free(&mut self.handle) };
         self.universe = None;
     }
 }
