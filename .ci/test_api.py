@@ -13,6 +13,7 @@ pub trait Experts {
     fn name(&self) -> u8 { 0 }
 }
 pub trait Source { fn next(&self); }
+pub use std as base;
 pub struct Block;
 impl Block { pub fn forward(&self, rows: usize) {} }
 """
@@ -28,6 +29,7 @@ CRATE_CHANGES = [
     ("run(&self, rows: usize)", "run(&self, rows: u32)", "Experts: fn run"),
     ("trait Experts", "trait Experts: Send", "pub trait Experts"),
     ("fn next(&self);", "fn next(&self); fn map<T>(&self) {}", "Source: dyn compatible"),
+    ("pub use std as base;", "", "base: re-exported"),
     ("pub fn forward", "fn forward", "Block: pub fn forward"),
 ]
 

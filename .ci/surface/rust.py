@@ -66,8 +66,17 @@ def is_readable(docs: Path) -> bool:
     return all(found in ([], [VERSION]) for found in versions)
 
 
+def reexports(crate: str, docs: Path) -> Iterator[str]:
+    """Those that have no page here, such as a whole crate."""
+    for path in (docs / crate).rglob("index.html"):
+        module = "::".join(path.relative_to(docs).parent.parts)
+        if not REEXPORTED.search(module):
+            for name in re.findall(r'id="reexport\.(\w+)"', path.read_text(encoding="utf-8")):
+                yield f"{module}::{name}: re-exported"
+
+
 def surface(crates: list[str], docs: Path) -> set[str]:
-    return {
+    return {line for crate in crates for line in reexports(crate, docs)} | {
         f"{'::'.join(path.relative_to(docs).parent.parts)}::{path.name.split('.')[1]}: {line}"
         for crate in crates
         for path in (docs / crate).rglob("*.*.html")
