@@ -75,7 +75,9 @@ mod aot {
     /// Writes one target's images, and returns the `Embedded` that includes them.
     fn compile(target: Target, compiler: &Offline, directory: &Path) -> Result<String> {
         let jobs = env::var("NUM_JOBS").ok().and_then(|jobs| jobs.parse().ok()).unwrap_or(1);
-        let built = in_parallel(Kernel::ALL, jobs, |&kernel| compiler.compile(&[kernel]));
+        let built = in_parallel(Kernel::ALL, jobs, |&kernel| {
+            if kernel.exists_on(target) { compiler.compile(&[kernel]) } else { Ok(Vec::new()) }
+        });
         let mut images = String::new();
         for (kernel, image) in Kernel::ALL.iter().zip(built) {
             let name = format!("{}.{target}", kernel.name());

@@ -29,7 +29,8 @@ functions! {
     cuEventCreate cuEventDestroy_v2 cuEventRecord cuEventSynchronize
     cuStreamBeginCapture_v2 cuStreamIsCapturing cuStreamEndCapture
     cuGraphInstantiateWithFlags cuGraphDestroy cuGraphLaunch cuGraphExecDestroy
-    cuModuleLoadData cuModuleUnload cuModuleGetFunction cuFuncGetAttribute cuLaunchKernel
+    cuModuleLoadData cuModuleUnload cuModuleGetFunction cuFuncGetAttribute cuFuncSetAttribute
+    cuLaunchKernel
 }
 
 /// Calls a probed function, once [`Api::get`] has succeeded. With `=> initial`, the first argument

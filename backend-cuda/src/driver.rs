@@ -3,7 +3,9 @@
 use std::ffi::CStr;
 use std::ptr::null_mut;
 
-use cudarc::driver::sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK;
+use cudarc::driver::sys::CUfunction_attribute::{
+    CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK,
+};
 use cudarc::driver::sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
 use cudarc::driver::sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
 use cudarc::driver::sys::{
@@ -187,6 +189,11 @@ unsafe impl Driver for Context {
     unsafe fn max_threads(&self, function: u64) -> Result<u32> {
         let which = CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK;
         Ok(call!(cuFuncGetAttribute(which, function as _) => 0)? as u32)
+    }
+
+    unsafe fn allow_shared_bytes(&self, function: u64, bytes: u32) -> Result<()> {
+        let which = CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+        call!(cuFuncSetAttribute(function as _, which, bytes as i32))
     }
 
     unsafe fn launch(&self, stream: RawStream, function: u64, launch: &Launch<'_>) -> Result<()> {

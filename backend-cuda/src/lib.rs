@@ -67,5 +67,5 @@ fn backend(context: Context, embedded: &[Embedded]) -> Result<Backend> {
     info.processors = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize;
     info.software = format!("driver for CUDA {}.{}, {}", api.major, api.minor, images.origin());
     context.register(&mut info);
-    Ok(moeity_kernels::backend(Gpu::new(context, info, card, CLOCK_RATE, images)))
+    Ok(moeity_kernels::backend(Gpu::new(context, info, CLOCK_RATE, images)))
 }

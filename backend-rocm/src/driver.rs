@@ -204,6 +204,11 @@ unsafe impl Driver for HipDevice {
         Ok(call!(self.hip, hipFuncGetAttribute(which, function as _) => 0)? as u32)
     }
 
+    /// On AMD a launch may have all that the card has, without asking.
+    unsafe fn allow_shared_bytes(&self, _function: u64, _bytes: u32) -> Result<()> {
+        Ok(())
+    }
+
     unsafe fn launch(&self, stream: RawStream, function: u64, launch: &Launch<'_>) -> Result<()> {
         let Launch { blocks, threads, shared_bytes: shared, argument, .. } = *launch;
         // The hardware counts a grid's threads in 32 bits. HIP checks that, but not in a capture.

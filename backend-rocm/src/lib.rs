@@ -52,11 +52,11 @@ pub fn open(ordinal: usize, embedded: &[Embedded]) -> Result<Backend> {
     let images = Images::new(card, major, embedded)?;
     let clock_rate = if kilohertz > 0 { kilohertz as u64 * 1000 } else { USUAL_CLOCK_RATE };
 
-    let mut info = DeviceInfo::new(Vendor::Amd.backend(), name, card.to_string());
+    let mut info = DeviceInfo::new(Vendor::Amd.backend(), name, card.plain().to_string());
     info.ordinal = ordinal;
     info.processors = properties.multiProcessorCount as usize;
     info.software = format!("HIP {major}.{minor}, {}", images.origin());
-    Ok(moeity_kernels::backend(Gpu::new(HipDevice { hip, id }, info, card, clock_rate, images)))
+    Ok(moeity_kernels::backend(Gpu::new(HipDevice { hip, id }, info, clock_rate, images)))
 }
 
 /// A field that ends at its first zero, if it has one.

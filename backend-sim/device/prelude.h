@@ -1,4 +1,4 @@
-// The simulator's branch of kernels/device/target.h. The build defines MO_SIM_LANES before it.
+// The simulator's branch of kernels/device/arch/target.h. The build defines MO_SIM_LANES before it.
 
 #define MOEITY_SIMULATOR
 

@@ -8,7 +8,7 @@ use std::time::Duration;
 use moeity_core::host::shared;
 use moeity_core::ops::{Address, MemoryKind, RawEvent, RawGraph, RawStream, Runtime};
 use moeity_core::{DeviceInfo, Error, Result};
-use moeity_kernels::{Device, Kernel, Launch};
+use moeity_kernels::{Device, Kernel, Launch, Target};
 
 use crate::clock::{Activity, Peers};
 use crate::grid::Grid;
@@ -116,8 +116,9 @@ unsafe fn destroy<T>(handle: u64) -> Result<()> {
 
 // SAFETY: a launch runs the source as compiled for these lanes, under its stream's lock.
 unsafe impl Device for SimulatedDevice {
-    fn lanes(&self) -> u32 {
-        self.settings.lanes as u32
+    fn target(&self) -> Target {
+        let imitated = if self.settings.lanes as u32 == 32 { "sm_90" } else { "gfx942" };
+        imitated.parse().expect("both are names of targets")
     }
 
     fn clock_rate(&self) -> u64 {
@@ -126,6 +127,7 @@ unsafe impl Device for SimulatedDevice {
 
     fn load(&self, kernels: &[Kernel]) -> Result<()> {
         for kernel in kernels {
+            kernel.check_target(self.target())?;
             self.loaded[kernel.index()].store(true, Ordering::Relaxed);
         }
         Ok(())

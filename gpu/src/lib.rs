@@ -9,9 +9,8 @@ mod compile;
 mod device;
 pub mod nccl;
 mod search;
-mod target;
 
 pub use compile::{Embedded, Images, Offline, in_parallel};
 pub use device::{Direction, Driver, Gpu, IpcHandle, claim_drivers, text_of};
+pub use moeity_kernels::{Target, Vendor};
 pub use search::{SharedLibrary, Wanted};
-pub use target::{Target, Vendor};

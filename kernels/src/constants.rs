@@ -15,8 +15,8 @@ pub(crate) const SCAN_SPARE: usize = 32;
 pub(crate) const COPY_DEPTH: usize = 4;
 /// The size of an item in a wave's list of rows, in shared memory.
 pub(crate) const ITEM_BYTES: usize = 16;
-/// The size of one slot's way to its expert in shared memory.
-pub(crate) const TRIP_BYTES: usize = 40;
+/// The size of one slot's destination in shared memory.
+pub(crate) const DESTINATION_BYTES: usize = 40;
 /// Input rows that share one pass over the weights.
 pub(crate) const TILE_ROWS: usize = 4;
 
@@ -40,7 +40,7 @@ pub(crate) fn declarations() -> String {
         ("SCAN_SPARE", SCAN_SPARE as u32),
         ("COPY_DEPTH", COPY_DEPTH as u32),
         ("ITEM_BYTES", ITEM_BYTES as u32),
-        ("TRIP_BYTES", TRIP_BYTES as u32),
+        ("DESTINATION_BYTES", DESTINATION_BYTES as u32),
         ("TILE_ROWS", TILE_ROWS as u32),
         ("MAX_TOP_K", limits::MAX_TOP_K as u32),
         ("MAX_GROUPS", limits::MAX_GROUPS as u32),

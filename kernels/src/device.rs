@@ -1,22 +1,22 @@
 use moeity_core::Result;
 use moeity_core::ops::{RawStream, Runtime};
 
-use crate::Kernel;
+use crate::{Kernel, Target};
 
 /// Something that runs the kernels. It holds no MoE logic.
 ///
 /// # Safety
 ///
-/// A launch runs the kernel's source, in stream order, with the lanes that [`Self::lanes`] says.
+/// A launch runs the kernel's source, in stream order, with the lanes of [`Self::target`].
 pub unsafe trait Device: Runtime {
-    /// Threads in a wave: 32 or 64.
-    fn lanes(&self) -> u32;
+    /// What the kernels are compiled for, which decides the lanes and the variants.
+    fn target(&self) -> Target;
 
     /// Ticks a second of the kernels' `clock_ticks`.
     fn clock_rate(&self) -> u64;
 
     /// Compiles and loads those of `kernels` that are not loaded yet. Once it returns, launching
-    /// them neither loads code nor allocates.
+    /// them neither loads code nor allocates. One that the target lacks is an error.
     fn load(&self, kernels: &[Kernel]) -> Result<()>;
 
     /// Queues a loaded kernel, from the caller's thread. One that is not loaded is an error.

@@ -59,7 +59,7 @@ impl<T> Pointer<T> {
 
 impl<T: Twin> Twin for Pointer<T> {
     fn name() -> String {
-        T::name() + "*"
+        format!("Global<{}>", T::name())
     }
 
     fn store(&self, bytes: &mut [u8]) {

@@ -125,7 +125,7 @@ fn launches_outside_their_limits_are_refused() {
     unsafe { device.begin_capture(stream) }.unwrap();
     // SAFETY: as above.
     let launch = |launch: Launch<'_>| unsafe { device.launch(stream, &launch) };
-    for &kernel in Kernel::ALL {
+    for kernel in Kernel::of(device.target()) {
         let argument = vec![0; kernel.argument_bytes()];
         let (threads, shared_bytes) = (kernel.max_threads(), kernel.max_shared_bytes());
         let good = Launch { kernel, blocks: 1, threads, shared_bytes, argument: &argument };
@@ -146,4 +146,10 @@ fn launches_outside_their_limits_are_refused() {
             assert!(message.contains(kernel.name()) && message.contains(cause), "{message}");
         }
     }
+}
+
+#[test]
+fn a_variant_that_the_target_lacks_is_refused() {
+    let message = refusal(device(Lanes::SixtyFour).load(Kernel::ALL));
+    assert!(message.contains("moeity_sort_large does not exist on gfx942"), "{message}");
 }

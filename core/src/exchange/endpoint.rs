@@ -43,7 +43,7 @@ impl Endpoint {
         let Geometry { slots, counted, .. } = geometry;
         let scratch = backend.ops.sort_scratch_bytes(spec.max_tokens * slots, counted);
         at_most("the backend's scratch for a sort", scratch, SORT_BYTES_PER_BUCKET * counted)?;
-        backend.ops.prepare(KernelSet::Tokens { logits: None })?;
+        backend.ops.prepare(KernelSet::Tokens { logits: None, experts: counted })?;
         backend.ops.prepare(KernelSet::Exchange)?;
 
         let bytes = Memory::bytes(&geometry);

@@ -61,6 +61,8 @@ pub enum KernelSet {
     Tokens {
         /// Logits of one token.
         logits: Option<usize>,
+        /// The [`Assignments::experts`] of its sorts.
+        experts: usize,
     },
     /// [`Multiplying::project`].
     Projection,

@@ -30,7 +30,8 @@ impl Moe {
     /// Checks `spec` and loads every kernel that its stages can launch.
     pub fn plan(backend: &Backend, spec: &Spec) -> Result<Self> {
         let spec = spec.validated()?;
-        backend.ops.prepare(KernelSet::Tokens { logits: spec.router.map(|_| spec.logits()) })?;
+        let (logits, experts) = (spec.router.map(|_| spec.logits()), spec.computed_experts());
+        backend.ops.prepare(KernelSet::Tokens { logits, experts })?;
         Ok(Self { backend: backend.clone(), spec })
     }
 

@@ -105,6 +105,8 @@ pub unsafe trait Driver: Sized + Send + Sync + 'static {
     unsafe fn function(&self, module: u64, name: &CStr) -> Result<u64>;
     /// The largest block that the device can run a function with.
     unsafe fn max_threads(&self, function: u64) -> Result<u32>;
+    /// Lets launches of a function have this much dynamic shared memory, which the card has.
+    unsafe fn allow_shared_bytes(&self, function: u64, bytes: u32) -> Result<()>;
     /// Queues a function, whose argument has the right size. Allocates nothing.
     unsafe fn launch(&self, stream: RawStream, function: u64, launch: &Launch<'_>) -> Result<()>;
 

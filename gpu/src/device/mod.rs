@@ -10,13 +10,12 @@ pub use driver::{Direction, Driver, IpcHandle, claim_drivers, text_of};
 use moeity_core::DeviceInfo;
 use moeity_kernels::Kernel;
 
-use crate::{Images, Target};
+use crate::Images;
 
 /// A GPU of either vendor, as a [`Device`](moeity_kernels::Device).
 pub struct Gpu<D: Driver> {
     driver: D,
     info: DeviceInfo,
-    lanes: u32,
     clock_rate: u64,
     images: Images,
     /// By [`Kernel::index`]. A launch reads its slot without a lock.
@@ -26,10 +25,9 @@ pub struct Gpu<D: Driver> {
 }
 
 impl<D: Driver> Gpu<D> {
-    /// `images` must be for `card`, and `clock_rate` is that of the kernels' clock, in hertz.
-    pub fn new(driver: D, info: DeviceInfo, card: Target, clock_rate: u64, images: Images) -> Self {
+    /// `images` must run on the card, and `clock_rate` is that of the kernels' clock, in hertz.
+    pub fn new(driver: D, info: DeviceInfo, clock_rate: u64, images: Images) -> Self {
         let modules = Kernel::ALL.iter().map(|_| OnceLock::new()).collect();
-        let (lanes, loading) = (card.lanes(), Mutex::new(()));
-        Self { driver, info, lanes, clock_rate, images, modules, loading }
+        Self { driver, info, clock_rate, images, modules, loading: Mutex::new(()) }
     }
 }

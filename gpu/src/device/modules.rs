@@ -5,9 +5,12 @@ use std::sync::PoisonError;
 
 use moeity_core::ops::RawStream;
 use moeity_core::{Error, Result};
-use moeity_kernels::{Device, Kernel, Launch};
+use moeity_kernels::{Device, Kernel, Launch, Target};
 
 use super::{Driver, Gpu};
+
+/// The dynamic shared memory that every target gives a block without being asked.
+const DEFAULT_SHARED_BYTES: u32 = 48 << 10;
 
 /// One loaded kernel.
 pub(super) struct Module {
@@ -37,6 +40,9 @@ impl<D: Driver> Gpu<D> {
                 if limit < needed {
                     return Err(unfit(format!("it fits {limit} threads a block, not {needed}")));
                 }
+                if kernel.max_shared_bytes() > DEFAULT_SHARED_BYTES {
+                    driver.allow_shared_bytes(function, kernel.max_shared_bytes())?;
+                }
                 Ok((handle, function))
             };
             let make = |driver: &D| {
@@ -51,8 +57,8 @@ impl<D: Driver> Gpu<D> {
 
 // SAFETY: the images are the kernels' source, built for a target with the card's lanes.
 unsafe impl<D: Driver> Device for Gpu<D> {
-    fn lanes(&self) -> u32 {
-        self.lanes
+    fn target(&self) -> Target {
+        self.images.target()
     }
 
     fn clock_rate(&self) -> u64 {

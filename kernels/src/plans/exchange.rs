@@ -5,9 +5,9 @@ use moeity_core::{Phase, Result};
 
 use super::rows::{THREADS, columns_of, is_aligned};
 use super::{Grid, Launcher};
-use crate::Kernel;
+use crate::Family;
 use crate::arguments::{HandshakeArgs, InboxArgs, RanksArgs, RowIndex, ScaleRows, SendArgs};
-use crate::constants::{NONE, SCAN_SPARE, TRIP_BYTES};
+use crate::constants::{DESTINATION_BYTES, NONE, SCAN_SPARE};
 use crate::twin::Pointer;
 
 /// No more than are resident: the device shares the records out evenly, since only it knows their
@@ -90,7 +90,7 @@ impl AllToAll for Launcher {
         let blocks = count.div_ceil(THREADS).min(self.processors * BLOCKS_PER_PROCESSOR);
         let grid = Grid { blocks, threads: THREADS, shared_bytes: 0 };
         // SAFETY: the kernel stays within the call's matrices, for which the caller vouches.
-        unsafe { self.launch(stream, Kernel::FindRanks, grid, &argument) }
+        unsafe { self.launch(stream, Family::FindRanks.kernel(), grid, &argument) }
     }
 
     unsafe fn handshake(&self, stream: RawStream, wiring: &Wiring, call: &Handshake) -> Result<()> {
@@ -117,7 +117,7 @@ impl AllToAll for Launcher {
         let threads = wanted.next_multiple_of(64).min(THREADS);
         let grid = Grid { blocks: 1, threads, shared_bytes: 4 * words };
         // SAFETY: the kernel stays within the wiring, for which the caller vouches.
-        unsafe { self.launch(stream, Kernel::Handshake, grid, &argument) }
+        unsafe { self.launch(stream, Family::Handshake.kernel(), grid, &argument) }
     }
 
     unsafe fn send(&self, stream: RawStream, wiring: &Wiring, call: &SendCall) -> Result<()> {
@@ -144,10 +144,12 @@ impl AllToAll for Launcher {
             scales_are_words: call.scales.is_some_and(|scales| scales.dtype.size() >= 4),
             is_wide: is_aligned(&call.rows) && row_bytes.is_multiple_of(whole),
         };
-        let grid =
-            Grid { shared_bytes: grid.threads / self.lanes * wiring.slots * TRIP_BYTES, ..grid };
+        let grid = Grid {
+            shared_bytes: grid.threads / self.lanes * wiring.slots * DESTINATION_BYTES,
+            ..grid
+        };
         // SAFETY: the kernel stays within the call and the wiring, for which the caller vouches.
-        unsafe { self.launch(stream, Kernel::Send, grid, &argument) }
+        unsafe { self.launch(stream, Family::Send.kernel(), grid, &argument) }
     }
 
     unsafe fn receive(
@@ -163,7 +165,7 @@ impl AllToAll for Launcher {
             argument.scales = ScaleRows::new(to, from.cols, column_major);
         }
         // SAFETY: the kernel stays within the wiring, for which the caller vouches.
-        unsafe { self.launch(stream, Kernel::Receive, grid, &argument) }
+        unsafe { self.launch(stream, Family::Receive.kernel(), grid, &argument) }
     }
 
     unsafe fn send_back(
@@ -176,6 +178,6 @@ impl AllToAll for Launcher {
         let (mut argument, grid) = self.plan_inbox(wiring, records, wiring.received.output, sums);
         (argument.sums, argument.weighs_rows) = (sums, sums && !wiring.weights_applied);
         // SAFETY: the kernel stays within the wiring, for which the caller vouches.
-        unsafe { self.launch(stream, Kernel::SendBack, grid, &argument) }
+        unsafe { self.launch(stream, Family::SendBack.kernel(), grid, &argument) }
     }
 }

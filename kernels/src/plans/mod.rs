@@ -14,20 +14,23 @@ use moeity_core::ops::{KernelSet, Operations, RawStream, Runtime};
 use moeity_core::{Backend, Result};
 
 use crate::twin::Twin;
-use crate::{Device, Kernel, Launch};
+use crate::{Device, Family, Kernel, Launch, Target};
 
 /// The backend that runs every operation on `device`.
 pub fn backend(device: impl Device) -> Backend {
     Backend::new(Launcher {
-        lanes: device.lanes() as usize,
+        target: device.target(),
+        lanes: device.target().lanes() as usize,
         processors: device.info().processors.max(1),
         launches: AtomicU64::new(0),
         device: Box::new(device),
     })
 }
 
+/// Every operation, as launches on a device.
 struct Launcher {
     device: Box<dyn Device>,
+    target: Target,
     lanes: usize,
     processors: usize,
     launches: AtomicU64,
@@ -77,16 +80,18 @@ impl Operations for Launcher {
     }
 
     fn prepare(&self, set: KernelSet) -> Result<()> {
-        use Kernel::*;
-        let kernels = match set {
-            KernelSet::Tokens { logits } => {
-                let router = logits.map(route::kernel_for);
-                router.into_iter().chain([Count, Sort, Permute, Quantize, Combine]).collect()
+        use Family::*;
+        let first = |families: &[Family]| families.iter().map(|it| it.kernel()).collect();
+        let kernels: Vec<_> = match set {
+            KernelSet::Tokens { logits, experts } => {
+                let chosen = logits.map(route::kernel_for).into_iter();
+                let chosen = chosen.chain([self.sort_kernel(experts)]).collect();
+                [chosen, first(&[Count, Permute, Quantize, Combine])].concat()
             }
-            KernelSet::Projection => vec![Project],
-            KernelSet::GatedMlp => vec![GateAndUp, Down],
-            KernelSet::Exchange => vec![FindRanks, Handshake, Send, Receive, SendBack],
-            KernelSet::Timeline => vec![Mark],
+            KernelSet::Projection => first(&[Project]),
+            KernelSet::GatedMlp => first(&[GateAndUp, Down]),
+            KernelSet::Exchange => first(&[FindRanks, Handshake, Send, Receive, SendBack]),
+            KernelSet::Timeline => first(&[Mark]),
         };
         self.device.load(&kernels)
     }

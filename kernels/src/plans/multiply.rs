@@ -2,7 +2,7 @@ use moeity_core::ops::{Matrix, MlpCall, MlpShape, Multiplying, ProjectCall, RawS
 use moeity_core::{DType, Result};
 
 use super::{Grid, Launcher};
-use crate::Kernel;
+use crate::Family;
 use crate::arguments::{MlpArgs, ProjectArgs};
 use crate::constants::{TEAM, TILE_ROWS, type_code};
 
@@ -29,7 +29,9 @@ impl Multiplying for Launcher {
         };
         let items = call.input.rows.div_ceil(TILE_ROWS) * call.weight.rows.div_ceil(2);
         // SAFETY: the kernel stays within the call's matrices, for which the caller vouches.
-        unsafe { self.launch(stream, Kernel::Project, self.grid_for_products(items), &argument) }
+        unsafe {
+            self.launch(stream, Family::Project.kernel(), self.grid_for_products(items), &argument)
+        }
     }
 
     fn mlp_scratch_bytes(&self, shape: &MlpShape, rows: usize) -> usize {
@@ -56,8 +58,8 @@ impl Multiplying for Launcher {
         let second = self.grid_for_products(tiles * hidden.div_ceil(2));
         // SAFETY: the kernels stay within the call's matrices, for which the caller vouches.
         unsafe {
-            self.launch(stream, Kernel::GateAndUp, first, &argument)?;
-            self.launch(stream, Kernel::Down, second, &argument)
+            self.launch(stream, Family::GateAndUp.kernel(), first, &argument)?;
+            self.launch(stream, Family::Down.kernel(), second, &argument)
         }
     }
 }

@@ -2,9 +2,9 @@ use moeity_core::ops::{RawStream, RouteCall, Routing, SortCall, Sorting};
 use moeity_core::{Result, Score};
 
 use super::{Grid, Launcher};
-use crate::Kernel;
 use crate::arguments::RouteArgs;
 use crate::constants::{NONE, TEAM, score_code};
+use crate::{Family, Kernel};
 
 /// Up to here one block routes and sorts.
 const FUSED_TOKENS: usize = 16;
@@ -12,14 +12,7 @@ const FUSED_TOKENS: usize = 16;
 const BLOCK_TOKENS: usize = 4;
 
 pub(super) fn kernel_for(experts: usize) -> Kernel {
-    match experts {
-        ..=64 => Kernel::Route64,
-        65..=128 => Kernel::Route128,
-        129..=256 => Kernel::Route256,
-        257..=512 => Kernel::Route512,
-        513..=1024 => Kernel::Route1024,
-        _ => Kernel::Route2048,
-    }
+    Family::Route.variant(experts.div_ceil(2 * TEAM).next_power_of_two().ilog2() as usize)
 }
 
 impl Launcher {
@@ -41,7 +34,7 @@ impl Launcher {
 
         let grid = if let Some(sort) = sort {
             let grid;
-            (argument.sort, grid) = self.plan_sort(sort, 1, max_threads);
+            (argument.sort, grid) = self.plan_sort(sort, 1, kernel);
             (argument.sorts, argument.block_run) = (true, tokens as u32);
             Grid { shared_bytes: grid.shared_bytes.max(counter_bytes), ..grid }
         } else {

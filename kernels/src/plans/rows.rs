@@ -3,7 +3,7 @@ use moeity_core::fp8::Format;
 use moeity_core::ops::{CombineCall, Matrix, PermuteCall, Permuting, RawStream, Scales};
 
 use super::{Grid, Launcher};
-use crate::Kernel;
+use crate::Family;
 use crate::arguments::{CombineArgs, Fp8, PermuteArgs, ScaleRows, Tiling};
 use crate::constants::{COPY_DEPTH, ITEM_BYTES, NONE, type_code};
 
@@ -49,8 +49,8 @@ impl Permuting for Launcher {
     unsafe fn permute(&self, stream: RawStream, call: &PermuteCall) -> Result<()> {
         let &PermuteCall { input, output, positions, .. } = call;
         let (kernel, (columns, pass, whole)) = match call.scales {
-            Scales::Quantize { .. } => (Kernel::Quantize, (input.cols, 16, 16)),
-            _ => (Kernel::Permute, columns_of(&input, call.weights.is_some())),
+            Scales::Quantize { .. } => (Family::Quantize.kernel(), (input.cols, 16, 16)),
+            _ => (Family::Permute.kernel(), columns_of(&input, call.weights.is_some())),
         };
         let (tiling, grid) = self.tile(positions.rows, columns, pass);
         let mut argument = PermuteArgs {
@@ -111,6 +111,6 @@ impl Permuting for Launcher {
         };
         let grid = self.with_lists(grid, call.assignments.ids.cols + 1);
         // SAFETY: the kernel stays within the call's matrices, for which the caller vouches.
-        unsafe { self.launch(stream, Kernel::Combine, grid, &argument) }
+        unsafe { self.launch(stream, Family::Combine.kernel(), grid, &argument) }
     }
 }

@@ -2,13 +2,13 @@ use moeity_core::Result;
 use moeity_core::ops::{RawStream, SortCall, Sorting};
 
 use super::{Grid, Launcher};
-use crate::Kernel;
 use crate::arguments::{RowIndex, SortArgs};
-use crate::catalog::SHARED_LIMIT;
 use crate::constants::SCAN_SPARE;
 use crate::twin::Pointer;
+use crate::{Family, Kernel};
 
-const THREADS: usize = Kernel::Sort.max_threads() as usize;
+/// Above this, 48 KiB of shared memory no longer hold counters for each of a block's waves.
+const MANY_EXPERTS: usize = 640;
 /// Up to here one block is quicker than a second launch.
 const BLOCK_RUN: usize = 2048;
 /// Every block reads every block's counts, which spares a scanning launch but bounds the blocks.
@@ -19,19 +19,28 @@ fn blocks_for(assignments: usize) -> usize {
 }
 
 impl Launcher {
-    /// The arguments of a sort by `blocks` blocks of `threads`, and the grid with its shared memory.
+    pub(super) fn sort_kernel(&self, experts: usize) -> Kernel {
+        let large = Family::Sort.variant(1);
+        if experts > MANY_EXPERTS && large.exists_on(self.target) {
+            large
+        } else {
+            Family::Sort.kernel()
+        }
+    }
+
+    /// The arguments of a sort by `blocks` blocks of `kernel`, and the grid with its shared memory.
     pub(super) fn plan_sort(
         &self,
         call: &SortCall,
         blocks: usize,
-        threads: usize,
+        kernel: Kernel,
     ) -> (SortArgs, Grid) {
         let &SortCall { layout, buckets, rows, .. } = call;
         let count = call.assignments.ids.elements();
         let block_run = count.div_ceil(blocks);
-        let keys = call.keys();
+        let (keys, threads) = (call.keys(), kernel.max_threads() as usize);
         let fixed_words = SCAN_SPARE + 2 * buckets + 1 + keys;
-        let waves_that_fit = (SHARED_LIMIT / 4 - fixed_words) / keys.max(1);
+        let waves_that_fit = (kernel.max_shared_bytes() as usize / 4 - fixed_words) / keys.max(1);
         let sorting_waves =
             block_run.div_ceil(self.lanes).clamp(1, waves_that_fit.min(threads / self.lanes));
         let argument = SortArgs {
@@ -79,14 +88,15 @@ impl Sorting for Launcher {
 
     unsafe fn sort(&self, stream: RawStream, call: &SortCall) -> Result<()> {
         let blocks = blocks_for(call.assignments.ids.elements());
-        let (argument, grid) = self.plan_sort(call, blocks, THREADS);
+        let kernel = self.sort_kernel(call.assignments.experts);
+        let (argument, grid) = self.plan_sort(call, blocks, kernel);
         // SAFETY: the kernels stay within the call's matrices, for which the caller vouches.
         unsafe {
             if blocks > 1 {
                 let grid = Grid { shared_bytes: 4 * call.keys(), ..grid };
-                self.launch(stream, Kernel::Count, grid, &argument)?;
+                self.launch(stream, Family::Count.kernel(), grid, &argument)?;
             }
-            self.launch(stream, Kernel::Sort, grid, &argument)
+            self.launch(stream, kernel, grid, &argument)
         }
     }
 }

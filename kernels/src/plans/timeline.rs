@@ -3,7 +3,7 @@ use moeity_core::ops::RawStream;
 use moeity_core::ops::timeline::MarkCall;
 
 use super::{Grid, Launcher};
-use crate::Kernel;
+use crate::Family;
 use crate::arguments::MarkArgs;
 use crate::twin::Pointer;
 
@@ -29,6 +29,6 @@ impl Launcher {
         };
         let grid = Grid { blocks: 1, threads: 64, shared_bytes: 0 };
         // SAFETY: the kernel stays within the call's memory, for which the caller vouches.
-        unsafe { self.launch(stream, Kernel::Mark, grid, &argument) }
+        unsafe { self.launch(stream, Family::Mark.kernel(), grid, &argument) }
     }
 }

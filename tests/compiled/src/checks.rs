@@ -12,7 +12,7 @@ pub struct Compiled {
     pub entry: Entry,
     /// The machine code, an instruction a line.
     pub instructions: String,
-    /// PTX or LLVM IR. Empty for a run-time compiler, which gives only the image.
+    /// PTX or LLVM IR.
     pub intermediate: String,
 }
 
@@ -42,7 +42,7 @@ impl From<Kernel> for Assumed {
 pub enum Check {
     /// No register is spilled, and nothing is in local memory.
     Spills,
-    /// All shared memory is dynamic, and within what a block gets without asking.
+    /// All shared memory is dynamic, and within what a block can have.
     SharedMemory,
     /// The launch bound and the lanes are the host's, and the largest block fits.
     Launch,
@@ -52,6 +52,8 @@ pub enum Check {
     WideAccess,
     /// Flags are released and acquired, and rows for peers are fenced, at system scope.
     SystemScope,
+    /// On AMD, each access knows its memory, and none is of the dispatch packet.
+    AddressSpaces,
     /// Nothing is approximated, contracted or flushed to zero.
     ExactArithmetic,
 }
@@ -63,7 +65,7 @@ fn require(holds: bool, fault: impl FnOnce() -> String) -> Outcome {
 }
 
 /// Fails with the first line of `text` that is bad.
-fn forbid(text: &str, is_bad: impl Fn(&str) -> bool) -> Outcome {
+fn forbid(text: &str, mut is_bad: impl FnMut(&str) -> bool) -> Outcome {
     let found = text.lines().map(str::trim).find(|line| is_bad(line));
     found.map_or(Ok(()), |line| Err(format!("has `{line:.120}`")))
 }
@@ -94,6 +96,8 @@ impl Compiled {
             ),
             (Check::SystemScope, of_roles(&[Role::Signalling, Role::Timing], self.system_scope())),
             (Check::SystemScope, of_roles(&[Role::MovingToPeers], self.fences_for_peers())),
+            (Check::SystemScope, self.waits_for_write_back()),
+            (Check::AddressSpaces, self.address_spaces()),
             (Check::ExactArithmetic, arithmetic),
         ];
         outcomes.into_iter().filter_map(|(check, outcome)| Some((check, outcome.err()?))).collect()
@@ -124,7 +128,7 @@ impl Compiled {
     fn shared_memory(&self, assumed: Assumed) -> Outcome {
         let (fixed, dynamic) = (self.entry.shared_bytes, assumed.max_shared_bytes);
         require(fixed == 0, || format!("has {fixed} static bytes"))?;
-        let limit = Limits::of(&self.target).map_or(48 << 10, |it| it.default_shared_bytes);
+        let limit = Limits::of(&self.target).map_or(48 << 10, |it| it.block_shared_bytes);
         require(dynamic <= limit, || format!("asks for {dynamic} bytes, above {limit}"))
     }
 
@@ -151,27 +155,19 @@ impl Compiled {
                 && has_any(word, &[".128", "_dwordx4", "_b128"])
         };
         let has = |opcodes| self.instructions.split_whitespace().any(|word| is_wide(opcodes, word));
-        let (loads, stores) = (
-            ["LDG.", "LD.", "global_load", "flat_load"],
-            ["STG.", "ST.", "global_store", "flat_store"],
-        );
+        let (loads, stores) = (["LDG.", "LD.", "global_load"], ["STG.", "ST.", "global_store"]);
         require(has(&loads), || "has no 16-byte load".into())?;
         require(has(&stores), || "has no 16-byte store".into())
     }
 
     fn system_scope(&self) -> Outcome {
-        if self.intermediate.is_empty() {
-            return Ok(());
-        }
         let (weak, release, acquire): (&[_], &[_], &[_]) = match self.is_nvidia() {
             true => (
                 &[".gpu", "membar.gl", ".volatile", "ld.relaxed"],
                 &["st.release.sys"],
                 &["ld.acquire.sys"],
             ),
-            false => {
-                (&[" volatile "], &["store atomic", " release,"], &["load atomic", " acquire,"])
-            }
+            false => (&[" volatile "], &["fence release"], &["load atomic", " acquire,"]),
         };
         forbid(&self.intermediate, |line| {
             // In LLVM's IR, no scope is the system's. Barriers have fences of a narrow one.
@@ -197,11 +193,30 @@ impl Compiled {
     }
 
     fn fences_for_peers(&self) -> Outcome {
-        let fence = if self.is_nvidia() { "fence.acq_rel.sys" } else { "fence acq_rel" };
-        let is_written = self.intermediate.is_empty() || self.intermediate.contains(fence);
+        let fence = if self.is_nvidia() { "fence.acq_rel.sys" } else { "fence release" };
+        let is_written = self.intermediate.contains(fence);
         require(is_written && has_line(&self.instructions, self.system_fences()[0]), || {
             "has no fence at system scope".into()
         })
+    }
+
+    /// Whether AMD's write-back of the cache ends before anything is stored, or the kernel ends.
+    fn waits_for_write_back(&self) -> Outcome {
+        let mut is_pending = false;
+        forbid(&self.instructions, |line| {
+            if has_any(line, &["vmcnt(0)", "s_wait_storecnt 0x0", "s_wait_storecnt_dscnt 0x0"]) {
+                is_pending = false;
+            }
+            is_pending |=
+                has_any(line, &["buffer_wbl2", "global_wb"]) && !line.contains("SCOPE_SE");
+            is_pending && has_any(line, &["global_store", "global_atomic", "s_barrier", "s_endpgm"])
+        })
+        .map_err(|fault| format!("{fault} with no wait for the write-back before it"))
+    }
+
+    fn address_spaces(&self) -> Outcome {
+        forbid(&self.instructions, |line| line.starts_with("flat_"))?;
+        require(!self.entry.reads_dispatch_packet, || "reads the dispatch packet".into())
     }
 
     /// The instructions that a release and an acquire at system scope become.

@@ -24,7 +24,7 @@ fn main() -> ExitCode {
     let errors = match columns {
         Ok(columns) => {
             print_table(&targets, &columns);
-            columns.iter().flat_map(|column| faults(column)).collect()
+            columns.iter().flat_map(faults).collect()
         }
         Err(error) => vec![error.to_string()],
     };
@@ -32,31 +32,34 @@ fn main() -> ExitCode {
     if errors.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
 
+/// A target's kernels.
+type Column = Vec<(Kernel, Compiled)>;
+
 /// Each kernel in an image of its own, as users get them.
-fn compile_all(target: &str, run_time: bool) -> Result<Vec<Compiled>> {
+fn compile_all(target: &str, run_time: bool) -> Result<Column> {
     let target: Target = target.parse()?;
     let toolchain = Toolchain::find(target)?;
-    let images = match run_time {
-        true => Some(Images::new(target, u32::MAX, &[])?.get(Kernel::ALL)?),
-        false => None,
-    };
-    let compile = |&kernel: &Kernel| match &images {
-        Some(images) => toolchain.inspect(kernel.name(), &images[kernel.index()]),
-        None => toolchain.compile(kernel.name(), &moeity_kernels::source(&[kernel])),
+    let images = run_time.then(|| Images::new(target, u32::MAX, &[])).transpose()?;
+    let compile = |&kernel: &Kernel| {
+        let compiled = match &images {
+            Some(images) => toolchain.compile_at_run_time(images, kernel),
+            None => toolchain.compile(kernel.name(), &moeity_kernels::source(&[kernel])),
+        };
+        Ok((kernel, compiled?))
     };
     let threads = available_parallelism().map_or(1, usize::from);
-    in_parallel(Kernel::ALL, threads, compile).into_iter().collect()
+    in_parallel(&Kernel::of(target), threads, compile).into_iter().collect()
 }
 
-fn faults(column: &[Compiled]) -> impl Iterator<Item = String> {
-    Kernel::ALL.iter().zip(column).flat_map(|(&kernel, compiled)| {
+fn faults(column: &Column) -> impl Iterator<Item = String> {
+    column.iter().flat_map(|&(kernel, ref compiled)| {
         let (name, target) = (kernel.name(), &compiled.target);
         let faults = compiled.faults(kernel.into()).into_iter();
         faults.map(move |(check, fault)| format!("{check:?}: {name} for {target} {fault}"))
     })
 }
 
-fn print_table(targets: &[String], columns: &[Vec<Compiled>]) {
+fn print_table(targets: &[String], columns: &[Column]) {
     let mut header = ["Kernel", "Threads", "Shared KiB"].map(String::from).to_vec();
     let titles =
         |target| [format!("{target} instructions"), "Registers".into(), "Occupancy".into()];
@@ -68,7 +71,11 @@ fn print_table(targets: &[String], columns: &[Vec<Compiled>]) {
             kernel.max_threads().to_string(),
             kernel.max_shared_bytes().div_ceil(1024).to_string(),
         ];
-        for compiled in columns.iter().map(|column| &column[kernel.index()]) {
+        for column in columns {
+            let Some((_, compiled)) = column.iter().find(|cell| cell.0 == kernel) else {
+                row.extend(["absent", "", ""].map(String::from));
+                continue;
+            };
             row.push(compiled.instruction_count().to_string());
             row.extend([compiled.entry.registers.to_string(), occupancy(kernel, compiled)]);
         }

@@ -73,7 +73,7 @@ fn shared_memory() {
 #[test]
 #[ignore = "needs nvcc and clang"]
 fn what_the_host_assumes() {
-    for (target, shared_limit) in TARGETS.into_iter().zip([48 << 10, 64 << 10, 64 << 10]) {
+    for (target, shared_limit) in TARGETS.into_iter().zip([227 << 10, 64 << 10, 64 << 10]) {
         let mut compiled = toolchain(target).compile("probe", &source("a.x[i] = 1;")).unwrap();
         assert_eq!(compiled.faults(Assumed { max_shared_bytes: shared_limit, ..ASSUMED }), []);
         for (assumed, check) in [
@@ -139,6 +139,39 @@ fn a_fence_that_the_machine_code_lacks() {
         compiled.instructions = compile("a.flag[i] = 1;").instructions;
         assert!(matches!(compiled.faults(assumed)[..], [(Check::SystemScope, _)]), "{target}");
     }
+}
+
+#[test]
+#[ignore = "needs nvcc and clang"]
+fn a_write_back_that_nothing_waits_for() {
+    let assumed = Assumed { role: Role::Signalling, ..ASSUMED };
+    for target in ["gfx942", "gfx1201"] {
+        let source = source("store_release(a.flag + i, 1);");
+        let mut compiled = toolchain(target).compile("probe", &source).unwrap();
+        assert_eq!(compiled.faults(assumed), [], "{target}");
+        compiled.instructions =
+            compiled.instructions.replace("vmcnt(0)", "").replace("s_wait_storecnt", "");
+        assert!(matches!(compiled.faults(assumed)[..], [(Check::SystemScope, _)]), "{target}");
+    }
+}
+
+#[test]
+#[ignore = "needs nvcc and clang"]
+fn flat_accesses_and_the_dispatch_packet() {
+    let sound = "global_bytes(a.flag[0])[i] = u8(grid_blocks());";
+    let flat = "reinterpret_cast<u8*>(a.flag[0])[i] = 1;";
+    let packet = "a.flag[i] = ((Constant<u64>)__builtin_amdgcn_dispatch_ptr())[4];";
+    check(Check::AddressSpaces, Role::Sorting, sound, [&[], &[flat, packet]]);
+}
+
+#[test]
+#[ignore = "needs nvcc"]
+fn a_suffix_reaches_the_compiler() {
+    let source = source(r#"a.x[i] = 1; asm volatile("wgmma.fence.sync.aligned;");"#);
+    Toolchain::find("sm_90a".parse().unwrap()).unwrap().compile("probe", &source).unwrap();
+    assert!(
+        toolchain("sm_90").compile("probe", &source).unwrap_err().to_string().contains("wgmma")
+    );
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::ffi::{c_char, c_int};
 use std::path::{Path, PathBuf};
 
 use super::program::Programs;
-use super::{Description, Rtc};
+use super::{Description, Form, Rtc};
 use crate::search::{Places, libraries_in, name_of, numbers};
 use crate::{SharedLibrary, Vendor, Wanted, text_of};
 
@@ -34,13 +34,14 @@ pub(super) fn comgr_of(hiprtc: &Path) -> Result<PathBuf, String> {
 
 pub(super) struct Hiprtc {
     comgr: SharedLibrary,
-    programs: Programs,
+    library: SharedLibrary,
 }
 
 impl Hiprtc {
     pub(super) fn load(path: &Path) -> Result<Self, String> {
-        let programs = Programs::new(&SharedLibrary::open(path)?, "hiprtc", "Code")?;
-        Ok(Self { comgr: SharedLibrary::open(&comgr_of(path)?)?, programs })
+        let library = SharedLibrary::open(path)?;
+        Programs::new(&library, "hiprtc", "Code")?;
+        Ok(Self { comgr: SharedLibrary::open(&comgr_of(path)?)?, library })
     }
 }
 
@@ -71,12 +72,23 @@ impl Rtc for Hiprtc {
         })
     }
 
-    fn compile(&self, name: &str, source: &str, flags: &[String]) -> Result<Vec<u8>, String> {
+    fn compile(
+        &self,
+        name: &str,
+        source: &str,
+        flags: &[String],
+        form: Form,
+    ) -> Result<Vec<u8>, String> {
+        let (product, unlinked) = match form {
+            Form::Image => ("Code", None),
+            Form::Intermediate => ("Bitcode", Some("-fgpu-rdc")),
+        };
+        let programs = Programs::new(&self.library, "hiprtc", product)?;
         // Parsing HIP's header, which the kernels do not use, would take most of the time. Only
         // ROCm 6.3 and later can leave it out.
-        let flags = flags.iter().map(String::as_str);
+        let flags = flags.iter().map(String::as_str).chain(unlinked);
         let lean = flags.clone().chain(["--hiprtc-no-builtin-header"]);
-        let compiled = self.programs.compile(name, source, lean);
-        compiled.or_else(|_| self.programs.compile(name, source, flags))
+        let compiled = programs.compile(name, source, lean);
+        compiled.or_else(|_| programs.compile(name, source, flags))
     }
 }

@@ -21,7 +21,22 @@ use crate::{Target, Vendor};
 trait Rtc: Send + Sync {
     fn describe(&self) -> Result<Description, String>;
     /// `flags` must select a target of the description.
-    fn compile(&self, name: &str, source: &str, flags: &[String]) -> Result<Vec<u8>, String>;
+    fn compile(
+        &self,
+        name: &str,
+        source: &str,
+        flags: &[String],
+        form: Form,
+    ) -> Result<Vec<u8>, String>;
+}
+
+/// How far a source is compiled.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Form {
+    /// To what a driver loads.
+    Image,
+    /// To PTX, or LLVM's bitcode.
+    Intermediate,
 }
 
 /// What a compiler says of itself.
@@ -50,6 +65,11 @@ impl Description {
             return Err(format!("is newer than the driver, which supports CUDA {driver_major}"));
         }
         let known = self.targets.iter().filter_map(|name| name.parse::<Target>().ok());
+        // NVRTC lists no suffix, but takes one. AMD's features are the card's settings, and an
+        // image without them runs with any.
+        if card.vendor() == Vendor::Nvidia && known.clone().any(|target| target == card.plain()) {
+            return Ok(card);
+        }
         card.best_of(known.clone()).ok_or_else(|| {
             let has_dropped = known.min().is_some_and(|oldest| card < oldest);
             format!("is too {} for {card}", if has_dropped { "new" } else { "old" })
@@ -143,10 +163,12 @@ impl Compiler {
         Ok(Self { installation, cache, name, target })
     }
 
-    pub(crate) fn image(&self, name: &str, source: &str) -> Result<Vec<u8>, String> {
+    pub(crate) fn compile(&self, name: &str, source: &str, form: Form) -> Result<Vec<u8>, String> {
         let flags = flags(self.target);
-        let key = ["image", &self.installation.identity, &flags.join(" "), source];
-        self.cache.get_or_make(&key, || self.installation.rtc()?.compile(name, source, &flags))
+        let kind = if form == Form::Image { "image" } else { "intermediate" };
+        let key = [kind, &self.installation.identity, &flags.join(" "), source];
+        self.cache
+            .get_or_make(&key, || self.installation.rtc()?.compile(name, source, &flags, form))
     }
 }
 
@@ -162,6 +184,7 @@ mod tests {
         for (card, driver_major, expected) in [
             ("sm_90", 12, "sm_90"),
             ("sm_90", 13, "sm_90"),
+            ("sm_90a", 12, "sm_90a"),
             ("sm_89", 12, "sm_80"),
             ("sm_90", 11, "is newer than the driver, which supports CUDA 11"),
             ("sm_120", 13, "is too old for sm_120"),

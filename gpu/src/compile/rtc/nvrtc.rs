@@ -2,7 +2,7 @@ use std::ffi::c_int;
 use std::path::Path;
 
 use super::program::Programs;
-use super::{Description, Rtc};
+use super::{Description, Form, Rtc};
 use crate::search::libraries_in;
 use crate::{SharedLibrary, Vendor, Wanted};
 
@@ -67,9 +67,17 @@ impl Rtc for Nvrtc {
         })
     }
 
-    fn compile(&self, name: &str, source: &str, flags: &[String]) -> Result<Vec<u8>, String> {
+    fn compile(
+        &self,
+        name: &str,
+        source: &str,
+        flags: &[String],
+        form: Form,
+    ) -> Result<Vec<u8>, String> {
+        let product = if form == Form::Image { "CUBIN" } else { "PTX" };
+        let programs = Programs::new(&self.library, "nvrtc", product)?;
         // From 12.9 on NVRTC would store a second copy, in the driver's cache.
         let no_cache = (self.version >= (12, 9)).then_some("--no-cache");
-        self.programs.compile(name, source, flags.iter().map(String::as_str).chain(no_cache))
+        programs.compile(name, source, flags.iter().map(String::as_str).chain(no_cache))
     }
 }

@@ -1,10 +1,12 @@
 //! AMD's code objects describe themselves in a MessagePack note.
 
+use object::{Object, ObjectSection, ObjectSymbol};
 use rmpv::Value;
 
-use crate::{Entry, Image, Result, notes, section};
+use crate::{Entry, Image, Result, field, notes, section};
 
 const NT_AMDGPU_METADATA: usize = 32;
+const ENABLE_SGPR_DISPATCH_PTR: usize = 1 << 1;
 
 pub(crate) fn parse(elf: &object::File<'_>) -> Result<Image> {
     let notes = notes(section(elf, ".note")?)?;
@@ -15,11 +17,13 @@ pub(crate) fn parse(elf: &object::File<'_>) -> Result<Image> {
     Ok(Image {
         target: target.ok_or("the metadata names no target")?.1.into(),
         cuda_major: None,
-        entries: list(&metadata["amdhsa.kernels"]).map(entry).collect::<Result<_>>()?,
+        entries: list(&metadata["amdhsa.kernels"])
+            .map(|it| entry(elf, it))
+            .collect::<Result<_>>()?,
     })
 }
 
-fn entry(kernel: &Value) -> Result<Entry> {
+fn entry(elf: &object::File<'_>, kernel: &Value) -> Result<Entry> {
     let is_hidden = |kind: &str| kind.starts_with("hidden_");
     Ok(Entry {
         name: kernel[".name"].as_str().ok_or("a kernel has no name")?.into(),
@@ -34,7 +38,16 @@ fn entry(kernel: &Value) -> Result<Entry> {
             + number(kernel, ".sgpr_spill_count")?,
         local_bytes: number(kernel, ".private_segment_fixed_size")?,
         shared_bytes: number(kernel, ".group_segment_fixed_size")?,
+        reads_dispatch_packet: code_properties(elf, kernel)? & ENABLE_SGPR_DISPATCH_PTR != 0,
     })
+}
+
+/// The field of that name in the kernel's descriptor.
+fn code_properties(elf: &object::File<'_>, kernel: &Value) -> Result<usize> {
+    let symbol = kernel[".symbol"].as_str().and_then(|name| elf.symbol_by_name(name));
+    let start = symbol.ok_or("a kernel has no descriptor")?.address();
+    let descriptor = elf.sections().find_map(|section| section.data_range(start, 64).ok()?);
+    field(descriptor.ok_or("a descriptor is in no section")?, 56, 2)
 }
 
 fn list(value: &Value) -> impl Iterator<Item = &Value> {

@@ -44,6 +44,8 @@ pub struct Entry {
     pub local_bytes: u32,
     /// Static shared memory of a block.
     pub shared_bytes: u32,
+    /// On AMD, whether it asks for the address of its dispatch packet, which is in the host's memory.
+    pub reads_dispatch_packet: bool,
 }
 
 impl Image {

@@ -43,7 +43,7 @@ fn images(card: &str, driver_major: &str, directory: &str, names: &[&str]) -> Re
         Kernel::ALL.iter().copied().find(is_named).ok_or(format!("there is no kernel {name}"))
     };
     let kernels = match names {
-        [] => Kernel::ALL.to_vec(),
+        [] => Kernel::of(card.parse()?),
         _ => names.iter().map(named).collect::<std::result::Result<_, _>>()?,
     };
 

@@ -3,7 +3,7 @@
 use moeity::{Error, Layout, Moe, Sort};
 use moeity_double_model::Status;
 use moeity_gpu::{Images, Target};
-use moeity_kernels::Kernel;
+use moeity_kernels::Family;
 
 use crate::*;
 
@@ -57,7 +57,7 @@ fn an_image_must_suit_the_card_and_a_launch_the_image() {
         let image = |target: &str| {
             Images::new(target.parse::<Target>().unwrap(), 13, &[])
                 .unwrap()
-                .get(&[Kernel::Count])
+                .get(&[Family::Count.kernel()])
                 .unwrap()
                 .remove(0)
         };
@@ -112,7 +112,8 @@ fn an_image_must_suit_the_card_and_a_launch_the_image() {
                         )
                 )
             };
-            let (bytes, refused) = (Kernel::Count.argument_bytes(), Status::InvalidValue as i32);
+            let (bytes, refused) =
+                (Family::Count.kernel().argument_bytes(), Status::InvalidValue as i32);
             assert_eq!(
                 [launch(1024, 0, bytes), launch(64, 100 << 10, bytes), launch(64, 0, bytes - 8)],
                 [refused; 3]

@@ -1,0 +1,5 @@
+//! Prints `device/generated.h`.
+
+fn main() {
+    print!("{}", moeity_kernels::generated_header());
+}

@@ -1,0 +1,122 @@
+//! The table of all entry points.
+
+use super::{Description, Role, Variant};
+use crate::arguments::{
+    CombineArgs, HandshakeArgs, InboxArgs, MarkArgs, MlpArgs, PermuteArgs, ProjectArgs, RanksArgs,
+    RouteArgs, SendArgs, SortArgs,
+};
+use crate::twin::Twin;
+use crate::{Target, Vendor};
+
+fn everywhere(_: Target) -> bool {
+    true
+}
+
+/// Whether a block can have 96 KiB of shared memory.
+fn large_shared_memory(target: Target) -> bool {
+    match target.vendor() {
+        Vendor::Nvidia => target.version().0 >= 8,
+        Vendor::Amd => target.version() == (9, 0x50),
+    }
+}
+
+macro_rules! families {
+    ($(
+        $(#[$doc:meta])*
+        $family:ident($argument:ident) in $file:literal, $role:ident {
+            $($name:literal = $function:literal, $threads:literal threads, $kib:literal KiB, $targets:ident;)+
+        }
+    )*) => {
+        /// Entry points that do one job with one argument. They give the same results.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        pub enum Family {
+            $($(#[$doc])* $family,)*
+        }
+
+        /// In the order of [`Family`].
+        pub(super) const FAMILIES: &[Description] = &[$(Description {
+            family: Family::$family,
+            file: $file,
+            role: Role::$role,
+            argument_type: stringify!($argument),
+            argument_bytes: size_of::<$argument>(),
+            find_pointers: $argument::find_pointers,
+            variants: &[$(Variant {
+                name: concat!("moeity_", $name),
+                function: $function,
+                max_threads: $threads,
+                max_shared_bytes: $kib << 10,
+                targets: $targets,
+            }),+],
+        }),*];
+    };
+}
+
+families! {
+    /// Routes. Each variant takes twice the experts of the one before.
+    Route(RouteArgs) in "routing/route.cu", Routing {
+        "route_64" = "route<2>", 512 threads, 48 KiB, everywhere;
+        "route_128" = "route<4>", 512 threads, 48 KiB, everywhere;
+        "route_256" = "route<8>", 512 threads, 48 KiB, everywhere;
+        "route_512" = "route<16>", 512 threads, 48 KiB, everywhere;
+        "route_1024" = "route<32>", 512 threads, 48 KiB, everywhere;
+        "route_2048" = "route<64>", 256 threads, 48 KiB, everywhere;
+    }
+    /// Counts each block's assignments, for a sort of several blocks.
+    Count(SortArgs) in "routing/sort.cu", Sorting {
+        "count" = "count", 512 threads, 12 KiB, everywhere;
+    }
+    /// Places assignments in a layout. With more shared memory, more waves share many experts' rows.
+    Sort(SortArgs) in "routing/sort.cu", Sorting {
+        "sort" = "sort", 512 threads, 48 KiB, everywhere;
+        "sort_large" = "sort", 512 threads, 96 KiB, large_shared_memory;
+    }
+    /// Copies tokens to their rows.
+    Permute(PermuteArgs) in "rows/permute.cu", MovingRows {
+        "permute" = "permute", 256 threads, 12 KiB, everywhere;
+    }
+    /// Copies tokens to their rows as FP8.
+    Quantize(PermuteArgs) in "rows/quantize.cu", MovingRows {
+        "quantize" = "permute_to_fp8", 256 threads, 12 KiB, everywhere;
+    }
+    /// Sums each token's rows.
+    Combine(CombineArgs) in "rows/combine.cu", MovingRows {
+        "combine" = "combine", 256 threads, 12 KiB, everywhere;
+    }
+    /// The router's linear layer.
+    Project(ProjectArgs) in "gemm/scalar.cu", Multiplying {
+        "project" = "project", 256 threads, 0 KiB, everywhere;
+    }
+    /// The first half of the gated MLP.
+    GateAndUp(MlpArgs) in "gemm/scalar.cu", Multiplying {
+        "gate_and_up" = "gate_and_up", 256 threads, 0 KiB, everywhere;
+    }
+    /// The second half of the gated MLP.
+    Down(MlpArgs) in "gemm/scalar.cu", Multiplying {
+        "down" = "down", 256 threads, 0 KiB, everywhere;
+    }
+    /// Finds each token's ranks, for rows by token.
+    FindRanks(RanksArgs) in "exchange/send.cu", Sorting {
+        "find_ranks" = "find_ranks", 256 threads, 0 KiB, everywhere;
+    }
+    /// Signals and waits for the other ranks, and plans rounds.
+    Handshake(HandshakeArgs) in "exchange/handshake.cu", Signalling {
+        "handshake" = "handshake", 256 threads, 33 KiB, everywhere;
+    }
+    /// Writes tokens to their ranks.
+    Send(SendArgs) in "exchange/send.cu", MovingToPeers {
+        "send" = "send", 256 threads, 25 KiB, everywhere;
+    }
+    /// Copies the inbox into the layout.
+    Receive(InboxArgs) in "exchange/inbox.cu", MovingRows {
+        "receive" = "receive", 256 threads, 12 KiB, everywhere;
+    }
+    /// Writes the experts' outputs to their tokens' ranks.
+    SendBack(InboxArgs) in "exchange/inbox.cu", MovingToPeers {
+        "send_back" = "send_back", 256 threads, 12 KiB, everywhere;
+    }
+    /// Writes the clock into the profiler's ring.
+    Mark(MarkArgs) in "timeline/mark.cu", Timing {
+        "mark" = "mark", 64 threads, 0 KiB, everywhere;
+    }
+}

@@ -1,0 +1,205 @@
+//! The entry points: a finite list of families, each with one or more variants.
+
+mod families;
+
+use std::fmt;
+
+use moeity_core::{Error, Result};
+
+use self::families::FAMILIES;
+pub use self::families::Family;
+use crate::Target;
+
+/// What a kernel is for, and so what its compiled code must show.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// Exact arithmetic on logits.
+    Routing,
+    /// Integer work on ids.
+    Sorting,
+    /// Rows in 16-byte loads and stores.
+    MovingRows,
+    /// Rows into peers' memory, likewise, and then a fence at system scope.
+    MovingToPeers,
+    /// Matrix products.
+    Multiplying,
+    /// Flags between devices, at system scope.
+    Signalling,
+    /// The clock, into memory that the host reads meanwhile. It waits for nothing.
+    Timing,
+}
+
+/// What the variants of a family have in common.
+struct Description {
+    family: Family,
+    file: &'static str,
+    role: Role,
+    argument_type: &'static str,
+    argument_bytes: usize,
+    find_pointers: fn(usize, &mut Vec<usize>),
+    variants: &'static [Variant],
+}
+
+struct Variant {
+    name: &'static str,
+    /// What the entry point calls, with its template arguments.
+    function: &'static str,
+    max_threads: u32,
+    max_shared_bytes: u32,
+    targets: fn(Target) -> bool,
+}
+
+impl Family {
+    /// The variant at this place in the family's table. Every target has the first.
+    pub const fn variant(self, variant: usize) -> Kernel {
+        assert!(variant < FAMILIES[self as usize].variants.len(), "the family has fewer variants");
+        let (mut index, mut earlier) = (variant, 0);
+        while earlier < self as usize {
+            index += FAMILIES[earlier].variants.len();
+            earlier += 1;
+        }
+        Kernel { family: self, variant: variant as u16, index: index as u16 }
+    }
+
+    /// The first variant.
+    pub const fn kernel(self) -> Kernel {
+        self.variant(0)
+    }
+}
+
+/// An entry point of the device source: one variant of a family.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Kernel {
+    family: Family,
+    variant: u16,
+    index: u16,
+}
+
+const COUNT: usize = {
+    let last = &FAMILIES[FAMILIES.len() - 1];
+    last.family.kernel().index() + last.variants.len()
+};
+
+impl Kernel {
+    /// Every kernel of any target, in the order of [`Self::index`].
+    pub const ALL: &[Self] = &{
+        let (mut all, mut family) = ([Family::Route.kernel(); COUNT], 0);
+        while family < FAMILIES.len() {
+            let mut variant = 0;
+            while variant < FAMILIES[family].variants.len() {
+                let kernel = FAMILIES[family].family.variant(variant);
+                all[kernel.index()] = kernel;
+                variant += 1;
+            }
+            family += 1;
+        }
+        all
+    };
+
+    /// The kernels that `target` has.
+    pub fn of(target: Target) -> Vec<Self> {
+        Self::ALL.iter().copied().filter(|kernel| kernel.exists_on(target)).collect()
+    }
+
+    /// Whether it can be compiled for `target`, and launched there.
+    pub fn exists_on(self, target: Target) -> bool {
+        (self.variant().targets)(target)
+    }
+
+    /// Refuses a target that lacks it.
+    pub fn check_target(self, target: Target) -> Result<()> {
+        let reason = || format!("{} does not exist on {target}", self.name());
+        if self.exists_on(target) { Ok(()) } else { Err(Error::invalid("kernel", reason())) }
+    }
+
+    /// Its place in [`Self::ALL`].
+    pub const fn index(self) -> usize {
+        self.index as usize
+    }
+
+    /// The symbol in a compiled image.
+    pub const fn name(self) -> &'static str {
+        self.variant().name
+    }
+
+    /// What it is for.
+    pub const fn role(self) -> Role {
+        self.description().role
+    }
+
+    /// The most threads that a block has.
+    pub const fn max_threads(self) -> u32 {
+        self.variant().max_threads
+    }
+
+    /// The most dynamic shared memory that a launch asks for.
+    pub const fn max_shared_bytes(self) -> u32 {
+        self.variant().max_shared_bytes
+    }
+
+    /// The C++ struct, in namespace `mo`, that is its one argument.
+    pub const fn argument_type(self) -> &'static str {
+        self.description().argument_type
+    }
+
+    /// The size of that struct.
+    pub const fn argument_bytes(self) -> usize {
+        self.description().argument_bytes
+    }
+
+    /// Where that struct holds device pointers. One is null if it would point at nothing.
+    pub fn pointer_offsets(self) -> Vec<usize> {
+        let mut found = Vec::new();
+        (self.description().find_pointers)(0, &mut found);
+        found
+    }
+
+    /// The file of the device source, and the function in it that the entry point calls.
+    pub(crate) const fn definition(self) -> (&'static str, &'static str) {
+        (self.description().file, self.variant().function)
+    }
+
+    const fn description(self) -> &'static Description {
+        &FAMILIES[self.family as usize]
+    }
+
+    const fn variant(self) -> &'static Variant {
+        &self.description().variants[self.variant as usize]
+    }
+}
+
+impl fmt::Debug for Kernel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+
+    #[test]
+    fn each_kernel_has_its_own_place_and_name() {
+        assert!(Kernel::ALL.iter().enumerate().all(|(place, kernel)| kernel.index() == place));
+        let names: BTreeSet<_> = Kernel::ALL.iter().map(|kernel| kernel.name()).collect();
+        assert_eq!(names.len(), Kernel::ALL.len());
+    }
+
+    #[test]
+    fn a_target_has_every_family_but_only_some_variants() {
+        for (name, has_large) in [
+            ("sm_75", false),
+            ("sm_80", true),
+            ("sm_90a", true),
+            ("gfx942", false),
+            ("gfx950", true),
+            ("gfx1201", false),
+        ] {
+            let kernels = Kernel::of(name.parse().unwrap());
+            assert!(FAMILIES.iter().all(|it| kernels.contains(&it.family.kernel())), "{name}");
+            assert_eq!(kernels.contains(&Family::Sort.variant(1)), has_large, "{name}");
+        }
+    }
+}
