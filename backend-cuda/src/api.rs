@@ -23,11 +23,11 @@ functions! {
     cuDevicePrimaryCtxRetain cuDevicePrimaryCtxRelease_v2
     cuCtxGetCurrent cuCtxPushCurrent_v2 cuCtxPopCurrent_v2 cuCtxGetDevice cuCtxEnablePeerAccess
     cuMemAlloc_v2 cuMemFree_v2 cuMemHostAlloc cuMemFreeHost
-    cuIpcGetMemHandle cuIpcOpenMemHandle_v2 cuIpcCloseMemHandle
+    cuIpcGetMemHandle cuIpcOpenMemHandle_v2 cuIpcCloseMemHandle cuMemGetAddressRange_v2
     cuMemcpyHtoDAsync_v2 cuMemcpyDtoHAsync_v2 cuMemcpyAsync cuMemsetD8Async
     cuStreamCreate cuStreamDestroy_v2 cuStreamSynchronize cuStreamQuery
     cuEventCreate cuEventDestroy_v2 cuEventRecord cuEventSynchronize
-    cuStreamBeginCapture_v2 cuStreamIsCapturing cuStreamEndCapture
+    cuStreamBeginCapture_v2 cuStreamIsCapturing cuStreamEndCapture cuThreadExchangeStreamCaptureMode
     cuGraphInstantiateWithFlags cuGraphDestroy cuGraphLaunch cuGraphExecDestroy
     cuModuleLoadData cuModuleUnload cuModuleGetFunction cuFuncGetAttribute cuFuncSetAttribute
     cuLaunchKernel

@@ -75,6 +75,12 @@ unsafe impl Driver for Context {
         call!(cuIpcOpenMemHandle_v2(handle, flags) => 0).map(Address)
     }
 
+    unsafe fn allocation_bytes(&self, address: Address) -> Result<usize> {
+        let mut bytes = 0;
+        let base = call!(cuMemGetAddressRange_v2(&mut bytes, address.0) => 0)?;
+        Ok(bytes - (address.0 - base) as usize)
+    }
+
     unsafe fn close_import(&self, address: Address) -> Result<()> {
         call!(cuIpcCloseMemHandle(address.0))
     }
@@ -145,6 +151,10 @@ unsafe impl Driver for Context {
 
     unsafe fn begin_capture(&self, stream: RawStream) -> Result<()> {
         call!(cuStreamBeginCapture_v2(stream.0 as _, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL))
+    }
+
+    unsafe fn exchange_capture_mode(&self, mut mode: u32) -> Result<u32> {
+        call!(cuThreadExchangeStreamCaptureMode((&raw mut mode).cast())).map(|()| mode)
     }
 
     unsafe fn is_capturing(&self, stream: RawStream) -> Result<bool> {

@@ -89,6 +89,13 @@ unsafe impl Driver for HipDevice {
         Ok(Address(call!(self.hip, hipIpcOpenMemHandle(handle, flags) => null_mut())? as u64))
     }
 
+    unsafe fn allocation_bytes(&self, address: Address) -> Result<usize> {
+        let mut bytes = 0;
+        let base =
+            call!(self.hip, hipMemGetAddressRange(&mut bytes, address.0 as _) => null_mut())?;
+        Ok(bytes - (address.0 - base as u64) as usize)
+    }
+
     unsafe fn close_import(&self, address: Address) -> Result<()> {
         call!(self.hip, hipIpcCloseMemHandle(address.0 as _))
     }
@@ -156,6 +163,10 @@ unsafe impl Driver for HipDevice {
 
     unsafe fn begin_capture(&self, stream: RawStream) -> Result<()> {
         call!(self.hip, hipStreamBeginCapture(stream.0 as _, sys::hipStreamCaptureModeThreadLocal))
+    }
+
+    unsafe fn exchange_capture_mode(&self, mode: u32) -> Result<u32> {
+        call!(self.hip, hipThreadExchangeStreamCaptureMode() => mode)
     }
 
     unsafe fn is_capturing(&self, stream: RawStream) -> Result<bool> {

@@ -8,7 +8,8 @@ pub type Shape = (DType, usize, usize);
 /// Bytes of a backend's memory, tied to a stream.
 ///
 /// Only that stream takes views of the buffer, and dropping the buffer waits for it. That is what
-/// makes them safe on a device, where a borrow ends before a kernel does.
+/// makes them safe on a device, where a borrow ends before a kernel does. Dropping it does not
+/// disturb a graph capture that does not use it.
 #[derive(Debug)]
 pub struct Buffer {
     stream: Stream,
@@ -36,7 +37,8 @@ impl Buffer {
     /// # Safety
     ///
     /// `bytes` bytes at `address` must be memory of the stream's backend that stays valid, and
-    /// that nothing else uses, until the buffer has been dropped.
+    /// that nothing else uses, until the buffer has been dropped. If the stream is capturing then,
+    /// the drop cannot wait, and the caller waits for the work from before the capture.
     pub unsafe fn from_raw(stream: &Stream, address: u64, bytes: usize) -> Result<Self> {
         check_matrix(&Matrix::dense(Address(address), DType::U8, 1, bytes))?;
         if !address.is_multiple_of(16) {
@@ -134,8 +136,8 @@ impl Drop for Buffer {
             return;
         }
         // If the wait fails, a kernel may still use the memory, and a leak is the lesser harm.
-        if let (Ok(()), Some(kind)) = (self.stream.synchronize(), self.kind) {
-            // SAFETY: the allocation is ours, and the only stream that could use it is idle.
+        if let (Ok(()), Some(kind)) = (self.stream.wait_before_freeing(), self.kind) {
+            // SAFETY: the allocation is ours, and the only stream that could use it gets no more work.
             let _ = unsafe { self.stream.runtime().free(self.address, self.bytes, kind) };
         }
     }

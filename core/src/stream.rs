@@ -1,3 +1,4 @@
+use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -108,26 +109,40 @@ impl Stream {
     }
 
     /// Records what `work` queues on this stream, without running it. The CPU backends refuse.
+    /// The capture ends even if `work` fails or panics.
     ///
     /// # Safety
     ///
     /// A graph borrows nothing. Everything that `work` uses (views, plans, workspaces, exchanges)
     /// must stay alive until the last replay has finished, and each replay must have the access
-    /// to it that the captured calls had. `work` must not wait for the stream or drop a buffer.
+    /// to it that the captured calls had. `work` must not wait for the stream or allocate.
     pub unsafe fn capture(&self, work: impl FnOnce() -> Result<()>) -> Result<Graph> {
         // SAFETY: `self` keeps the stream valid.
         unsafe { self.runtime().begin_capture(self.raw) }?;
-        let recorded = work();
+        let recorded = panic::catch_unwind(AssertUnwindSafe(work));
         // SAFETY: the capture began above, on this thread.
         let raw = unsafe { self.runtime().end_capture(self.raw) };
         let graph = raw.map(|raw| Graph { stream: self.clone(), raw });
-        recorded.and(graph)
+        recorded.unwrap_or_else(|panic| panic::resume_unwind(panic)).and(graph)
     }
 
     /// Whether work is being recorded as a graph, by [`Self::capture`] or by the engine.
     pub fn is_capturing(&self) -> Result<bool> {
         // SAFETY: `self` keeps the stream valid.
         unsafe { self.runtime().is_capturing(self.raw) }
+    }
+
+    /// Whether waiting would leave every capture whole. Asking fails for the default stream while
+    /// a stream that it waits for is capturing.
+    #[doc(hidden)]
+    pub fn can_wait(&self) -> bool {
+        matches!(self.is_capturing(), Ok(false))
+    }
+
+    /// For destructors, which a garbage collector may run in the middle of a capture. The work from
+    /// before the capture is then left to [`Runtime::free`] to wait for.
+    pub(crate) fn wait_before_freeing(&self) -> Result<()> {
+        if self.can_wait() { self.synchronize() } else { Ok(()) }
     }
 
     pub(crate) fn runtime(&self) -> &dyn Runtime {
@@ -226,7 +241,7 @@ impl Graph {
 
 impl Drop for Graph {
     fn drop(&mut self) {
-        let _ = self.stream.synchronize();
+        let _ = self.stream.wait_before_freeing();
         // SAFETY: the graph came from this runtime and is not used again.
         let _ = unsafe { self.stream.runtime().destroy_graph(self.raw) };
     }

@@ -578,6 +578,7 @@ pub const hipDeviceAttributePciChipId: hipDeviceAttribute_t = 10020;
 pub const hipDeviceAttributeAmdSpecificEnd: hipDeviceAttribute_t = 19999;
 pub const hipDeviceAttributeVendorSpecificBegin: hipDeviceAttribute_t = 20000;
 pub type hipDeviceAttribute_t = ::std::os::raw::c_uint;
+pub type hipDeviceptr_t = *mut ::std::os::raw::c_void;
 pub const hipMemcpyHostToHost: hipMemcpyKind = 0;
 pub const hipMemcpyHostToDevice: hipMemcpyKind = 1;
 pub const hipMemcpyDeviceToHost: hipMemcpyKind = 2;
@@ -732,6 +733,11 @@ pub struct Hip {
         sizeBytes: usize,
         stream: hipStream_t,
     ) -> hipError_t,
+    pub hipMemGetAddressRange: unsafe extern "C" fn(
+        pbase: *mut hipDeviceptr_t,
+        psize: *mut usize,
+        dptr: hipDeviceptr_t,
+    ) -> hipError_t,
     pub hipDeviceCanAccessPeer: unsafe extern "C" fn(
         canAccessPeer: *mut ::std::os::raw::c_int,
         deviceId: ::std::os::raw::c_int,
@@ -777,6 +783,8 @@ pub struct Hip {
         stream: hipStream_t,
         pCaptureStatus: *mut hipStreamCaptureStatus,
     ) -> hipError_t,
+    pub hipThreadExchangeStreamCaptureMode:
+        unsafe extern "C" fn(mode: *mut hipStreamCaptureMode) -> hipError_t,
     pub hipGraphDestroy: unsafe extern "C" fn(graph: hipGraph_t) -> hipError_t,
     pub hipGraphInstantiateWithFlags: unsafe extern "C" fn(
         pGraphExec: *mut hipGraphExec_t,
@@ -840,6 +848,8 @@ impl Hip {
         let hipHostFree = unsafe { __library.get(b"hipHostFree\0") }.map(|sym| *sym)?;
         let hipMemcpyAsync = unsafe { __library.get(b"hipMemcpyAsync\0") }.map(|sym| *sym)?;
         let hipMemsetAsync = unsafe { __library.get(b"hipMemsetAsync\0") }.map(|sym| *sym)?;
+        let hipMemGetAddressRange =
+            unsafe { __library.get(b"hipMemGetAddressRange\0") }.map(|sym| *sym)?;
         let hipDeviceCanAccessPeer =
             unsafe { __library.get(b"hipDeviceCanAccessPeer\0") }.map(|sym| *sym)?;
         let hipDeviceEnablePeerAccess =
@@ -858,6 +868,8 @@ impl Hip {
             unsafe { __library.get(b"hipStreamEndCapture\0") }.map(|sym| *sym)?;
         let hipStreamIsCapturing =
             unsafe { __library.get(b"hipStreamIsCapturing\0") }.map(|sym| *sym)?;
+        let hipThreadExchangeStreamCaptureMode =
+            unsafe { __library.get(b"hipThreadExchangeStreamCaptureMode\0") }.map(|sym| *sym)?;
         let hipGraphDestroy = unsafe { __library.get(b"hipGraphDestroy\0") }.map(|sym| *sym)?;
         let hipGraphInstantiateWithFlags =
             unsafe { __library.get(b"hipGraphInstantiateWithFlags\0") }.map(|sym| *sym)?;
@@ -894,6 +906,7 @@ impl Hip {
             hipHostFree,
             hipMemcpyAsync,
             hipMemsetAsync,
+            hipMemGetAddressRange,
             hipDeviceCanAccessPeer,
             hipDeviceEnablePeerAccess,
             hipModuleUnload,
@@ -904,6 +917,7 @@ impl Hip {
             hipStreamBeginCapture,
             hipStreamEndCapture,
             hipStreamIsCapturing,
+            hipThreadExchangeStreamCaptureMode,
             hipGraphDestroy,
             hipGraphInstantiateWithFlags,
             hipGraphLaunch,
@@ -1051,6 +1065,14 @@ impl Hip {
     ) -> hipError_t {
         unsafe { (self.hipMemsetAsync)(dst, value, sizeBytes, stream) }
     }
+    pub unsafe fn hipMemGetAddressRange(
+        &self,
+        pbase: *mut hipDeviceptr_t,
+        psize: *mut usize,
+        dptr: hipDeviceptr_t,
+    ) -> hipError_t {
+        unsafe { (self.hipMemGetAddressRange)(pbase, psize, dptr) }
+    }
     pub unsafe fn hipDeviceCanAccessPeer(
         &self,
         canAccessPeer: *mut ::std::os::raw::c_int,
@@ -1142,6 +1164,12 @@ impl Hip {
         pCaptureStatus: *mut hipStreamCaptureStatus,
     ) -> hipError_t {
         unsafe { (self.hipStreamIsCapturing)(stream, pCaptureStatus) }
+    }
+    pub unsafe fn hipThreadExchangeStreamCaptureMode(
+        &self,
+        mode: *mut hipStreamCaptureMode,
+    ) -> hipError_t {
+        unsafe { (self.hipThreadExchangeStreamCaptureMode)(mode) }
     }
     pub unsafe fn hipGraphDestroy(&self, graph: hipGraph_t) -> hipError_t {
         unsafe { (self.hipGraphDestroy)(graph) }

@@ -32,11 +32,11 @@ pub fn table() -> Result<Hip, String> {
             hipGetDeviceCount hipGetDevice hipSetDevice hipDeviceGetAttribute
             hipDeviceCanAccessPeer hipDeviceEnablePeerAccess
             hipMalloc hipExtMallocWithFlags hipFree hipHostMalloc hipHostFree
-            hipIpcGetMemHandle hipIpcOpenMemHandle hipIpcCloseMemHandle
+            hipIpcGetMemHandle hipIpcOpenMemHandle hipIpcCloseMemHandle hipMemGetAddressRange
             hipMemcpyAsync hipMemsetAsync
             hipStreamCreateWithFlags hipStreamDestroy hipStreamSynchronize hipStreamQuery
             hipEventCreate hipEventDestroy hipEventRecord hipEventSynchronize hipEventElapsedTime
-            hipStreamBeginCapture hipStreamIsCapturing hipStreamEndCapture
+            hipStreamBeginCapture hipStreamIsCapturing hipStreamEndCapture hipThreadExchangeStreamCaptureMode
             hipGraphInstantiateWithFlags hipGraphDestroy hipGraphLaunch hipGraphExecDestroy
             hipModuleLoadData hipModuleUnload hipModuleGetFunction hipFuncGetAttribute
             hipModuleLaunchKernel

@@ -13,7 +13,7 @@ use clap::ValueEnum;
 use link::{Link, Message};
 pub use link::{pack, unpack};
 use moeity::collective::{NcclId, nccl};
-use moeity::{Backend, Communicator, Endpoint, Exchange, ExchangeSpec, Layer, Stream, Transport};
+use moeity::{Backend, Communicator, Exchange, ExchangeSpec, Layer, Stream, Transport};
 
 use crate::backend::BackendArgs;
 use crate::failure::{Failure, Result};
@@ -116,9 +116,8 @@ impl Rank<'_> {
                 } else {
                     Transport::Threads
                 });
-                let endpoint = Endpoint::new(stream, &spec, self.index)?;
-                let addresses = link.all_gather(endpoint.address().into())?;
-                endpoint.connect(&addresses)?
+                let all_gather = |ours: &[u8]| link.all_gather(ours.into()).map(|all| all.to_vec());
+                Exchange::connect(stream, &spec, self.index, all_gather)?
             }
         })
     }
@@ -156,6 +155,9 @@ impl Rank<'_> {
     }
 
     /// Waits until every rank is set up. A failure so far then stops all, with no deadline to pass.
+    ///
+    /// It must come between allocating or freeing on a GPU and the next step. Those calls can wait
+    /// for a peer's card, which would be waiting for our step.
     pub fn start_together(&mut self) -> Result<()> {
         match &mut self.channel {
             HostChannel::Link(link) => link.all_gather(vec![]).map(drop),

@@ -153,6 +153,7 @@ impl Share<'_> {
                 drop(routed);
                 balancer.rebalance(rank, stream, step, &mut slots)?;
                 routed = slots::mlp(stream, &slots, layer.max_rows()?)?;
+                rank.start_together()?;
             }
             // The first step pages the weights in, so it counts only if it is the only one.
             if step == 1 {

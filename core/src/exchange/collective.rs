@@ -47,6 +47,7 @@ impl Communicator {
             (Buffer::from_slice(stream, ours)?, Buffer::new(stream, bytes * self.ranks)?);
         let transfers: Vec<_> = gathering(ours.address, all.address, bytes, self.ranks).collect();
         let mut library = lock(&self.library);
+        library.meet_neighbours(stream, wait)?;
         // SAFETY: the spans lie in the two buffers, which wait for the stream or are leaked.
         let done = unsafe { library.all_to_all(stream, &transfers, wait) }
             .and_then(|()| library.wait(stream, wait));
@@ -54,7 +55,9 @@ impl Communicator {
             ours.leak();
             all.leak();
         }
-        done.and_then(|()| all.to_vec())
+        let gathered = done.and_then(|()| all.to_vec())?;
+        drop((ours, all));
+        library.meet_neighbours(stream, wait).map(|()| gathered)
     }
 }
 

@@ -19,7 +19,8 @@ use crate::{Buffer, Error, Result, Stream};
 /// One rank of an exchange over peer memory, before it knows the others.
 ///
 /// Each rank makes one and hands its [`address`](Self::address) to all ranks, by any means. Then
-/// each [`connect`](Self::connect)s.
+/// each [`connect`](Self::connect)s. No rank waits for another, so nothing tries the links between
+/// GPUs, as [`Exchange::connect`] does.
 #[derive(Debug)]
 pub struct Endpoint {
     exchange: Exchange,

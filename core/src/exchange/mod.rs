@@ -6,6 +6,7 @@ mod arguments;
 mod collective;
 mod endpoint;
 mod geometry;
+mod links;
 mod memory;
 mod protocol;
 mod report;
@@ -30,7 +31,8 @@ use crate::ops::report as word;
 use crate::stream::Event;
 use crate::{Buffer, Error, Phase, Result, Stream};
 
-/// One rank's end of an all-to-all. An [`Endpoint`] or [`Exchange::over`] makes it.
+/// One rank's end of an all-to-all. [`Exchange::connect`], an [`Endpoint`] or [`Exchange::over`]
+/// makes it.
 ///
 /// One exchange serves every layer, one step at a time; each micro-batch in flight has its own.
 /// All ranks make the same steps, with or without tokens.
@@ -51,9 +53,10 @@ pub struct Exchange {
     is_mid_step: bool,
     /// Whether that step is only being recorded.
     is_capturing: bool,
-    holdings: Holdings,
     workspace: Buffer,
     rows: Buffer,
+    /// Last: during a capture it is only the freeing of the buffers that waits for our kernels.
+    holdings: Holdings,
 }
 
 /// The arenas that our kernels write. Imports go first, since their owners may be waiting for that.
@@ -157,13 +160,13 @@ impl Drop for Exchange {
             std::mem::forget(self.collective.take());
         }
         let stream = self.workspace.stream();
-        if let Some(collective) = &self.collective {
+        if let Some(collective) = self.collective.as_ref().filter(|_| stream.can_wait()) {
             let _ = collective.wait(stream, Phase::Returns);
         }
         let may_be_stuck =
             self.collective.as_ref().is_some_and(|collective| collective.may_be_stuck());
         // Work that may never end could still write our memory, and a leak is the lesser harm.
-        if may_be_stuck || stream.synchronize().is_err() {
+        if may_be_stuck || stream.wait_before_freeing().is_err() {
             [&mut self.workspace, &mut self.rows, &mut self.report.words]
                 .into_iter()
                 .for_each(Buffer::leak);

@@ -48,6 +48,12 @@ pub trait Collective: Send + 'static {
     /// Waits for the stream, and for the transfers on it.
     fn wait(&mut self, stream: &Stream, wait: Wait) -> Result<()>;
 
+    /// Waits for the ranks that are threads of this process, all of which call it. On a device,
+    /// allocating and freeing can wait for their transfers, so this comes between the two.
+    fn meet_neighbours(&mut self, _stream: &Stream, _wait: Wait) -> Result<()> {
+        Ok(())
+    }
+
     /// Whether a failed transfer may never end. Its memory must then be leaked, and its stream must
     /// not be waited for.
     fn may_be_stuck(&self) -> bool {

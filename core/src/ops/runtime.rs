@@ -29,7 +29,8 @@ pub enum MemoryKind {
 /// Memory, streams, events and graphs of one device.
 ///
 /// Any thread may call any method, and finds its own current device as it left it. Byte counts are
-/// never zero.
+/// never zero. Freeing, destroying, and waiting for a stream that is not capturing leave every
+/// capture whole, whoever began it.
 ///
 /// # Safety
 ///
@@ -47,7 +48,7 @@ pub unsafe trait Runtime: Send + Sync + 'static {
     /// Allocates on a multiple of [`ALIGNMENT`](super::ALIGNMENT). Memory that the host can reach
     /// is initialised, to any value.
     fn allocate(&self, bytes: usize, kind: MemoryKind) -> Result<Address>;
-    /// Frees an allocation that no work uses.
+    /// Frees an allocation, after the work that is queued now. No later work uses it.
     unsafe fn free(&self, address: Address, bytes: usize, kind: MemoryKind) -> Result<()>;
     /// Lets this device's kernels reach the [`MemoryKind::Peer`] memory of a device of the same
     /// backend, which may be itself. Doing so twice is no error.
@@ -56,7 +57,7 @@ pub unsafe trait Runtime: Send + Sync + 'static {
     /// Allocates [`MemoryKind::Peer`] memory for other processes of this user, and returns the
     /// handle, of at most 64 bytes, that opens it. It outlives no process that has it.
     fn allocate_shared(&self, bytes: usize) -> Result<(Address, Vec<u8>)>;
-    /// Maps `bytes` bytes that another process of the same backend shared.
+    /// Maps `bytes` bytes that another process of the same backend shared, or refuses if it shared fewer.
     fn open_shared(&self, handle: &[u8], bytes: usize) -> Result<Address>;
     /// Unmaps what [`Self::open_shared`] mapped, once no work uses it.
     unsafe fn close_shared(&self, address: Address) -> Result<()>;

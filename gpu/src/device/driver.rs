@@ -8,6 +8,9 @@ use moeity_kernels::Launch;
 /// Both vendors' handle of memory between processes.
 pub type IpcHandle = [u8; 64];
 
+/// Both vendors' number of the mode in which no capture restricts a thread.
+const CAPTURE_MODE_RELAXED: u32 = 2;
+
 /// Which side of a copy is the host's ordinary memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Direction {
@@ -48,6 +51,8 @@ pub unsafe trait Driver: Sized + Send + Sync + 'static {
     unsafe fn export(&self, address: Address) -> Result<IpcHandle>;
     /// Maps another process's allocation, with peer access if it is on another device.
     unsafe fn import(&self, handle: IpcHandle) -> Result<Address>;
+    /// The size of the allocation that starts at `address`.
+    unsafe fn allocation_bytes(&self, address: Address) -> Result<usize>;
     /// Unmaps what [`Self::import`] mapped.
     unsafe fn close_import(&self, address: Address) -> Result<()>;
     /// Queues a copy.
@@ -84,6 +89,8 @@ pub unsafe trait Driver: Sized + Send + Sync + 'static {
 
     /// Starts a capture that restricts this thread only.
     unsafe fn begin_capture(&self, stream: RawStream) -> Result<()>;
+    /// Sets which captures restrict this thread, and returns the setting before.
+    unsafe fn exchange_capture_mode(&self, mode: u32) -> Result<u32>;
     /// Whether a capture has begun and not ended, even one that has failed.
     unsafe fn is_capturing(&self, stream: RawStream) -> Result<bool>;
     /// Ends a capture, and returns the recording.
@@ -113,6 +120,18 @@ pub unsafe trait Driver: Sized + Send + Sync + 'static {
     /// Runs `work` with the device current.
     fn within<T>(&self, work: impl FnOnce(&Self) -> Result<T>) -> Result<T> {
         self.acquire(work, |_, _| Ok(()))
+    }
+
+    /// Like [`Self::within`], for a call that an engine's capture would otherwise forbid and be
+    /// spoilt by. It must not touch a stream that is capturing.
+    fn beside_captures<T>(&self, work: impl FnOnce(&Self) -> Result<T>) -> Result<T> {
+        self.within(|driver| {
+            // SAFETY: both modes are the driver's own, and the setting is this thread's.
+            let exchange = |mode| unsafe { driver.exchange_capture_mode(mode) };
+            let outer = exchange(CAPTURE_MODE_RELAXED)?;
+            let done = work(driver);
+            exchange(outer).and(done)
+        })
     }
 
     /// Runs `make` with the device current, and `undo` if its result cannot be returned after all.

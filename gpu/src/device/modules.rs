@@ -101,7 +101,8 @@ impl<D: Driver> Drop for Gpu<D> {
     fn drop(&mut self) {
         for module in self.modules.iter().filter_map(|slot| slot.get()) {
             // SAFETY: the device is current, and every stream and graph of ours has gone.
-            let _ = self.driver.within(|driver| unsafe { driver.unload_module(module.handle) });
+            let unload = |driver: &D| unsafe { driver.unload_module(module.handle) };
+            let _ = self.driver.beside_captures(unload);
         }
     }
 }

@@ -10,11 +10,14 @@ use super::{Direction, Driver, Gpu};
 /// `CUDA_ERROR_NOT_READY` and `hipErrorNotReady`.
 const NOT_READY: i32 = 600;
 
-/// `driver.$method(..)` with the device current.
+/// `driver.$method(..)` with the device current, and if asked so, beside any capture.
 macro_rules! forward {
     ($gpu:ident.$method:ident($($argument:expr),*)) => {
+        forward!(within: $gpu.$method($($argument),*))
+    };
+    ($how:ident: $gpu:ident.$method:ident($($argument:expr),*)) => {
         // SAFETY: the device is current, and our caller keeps the rest of the method's contract.
-        $gpu.driver.within(|driver| unsafe { driver.$method($($argument),*) })
+        $gpu.driver.$how(|driver| unsafe { driver.$method($($argument),*) })
     };
 }
 
@@ -57,7 +60,7 @@ unsafe impl<D: Driver> Runtime for Gpu<D> {
     }
 
     unsafe fn free(&self, address: Address, _bytes: usize, kind: MemoryKind) -> Result<()> {
-        forward!(self.free(address, kind))
+        forward!(beside_captures: self.free(address, kind))
     }
 
     fn enable_peer(&self, peer: &DeviceInfo) -> Result<()> {
@@ -79,23 +82,36 @@ unsafe impl<D: Driver> Runtime for Gpu<D> {
             .inspect_err(|_| _ = forward!(self.free(address, MemoryKind::Peer)))
     }
 
-    fn open_shared(&self, handle: &[u8], _bytes: usize) -> Result<Address> {
+    fn open_shared(&self, handle: &[u8], bytes: usize) -> Result<Address> {
         let damaged = |_| Error::invalid("addresses", "hold a handle that is not of device memory");
         let handle = handle.try_into().map_err(damaged)?;
         // SAFETY: the device is current, and nothing else has the mapping.
-        unsafe { self.driver.acquire(|driver| driver.import(handle), |d, new| d.close_import(new)) }
+        unsafe {
+            let check = |driver: &D, address| match driver.allocation_bytes(address)? {
+                shared if shared >= bytes => Ok(address),
+                shared => {
+                    let reason = format!("hold a handle of {shared} bytes, but {bytes} are needed");
+                    Err(Error::invalid("addresses", reason))
+                }
+            };
+            let make = |driver: &D| {
+                let address = driver.import(handle)?;
+                check(driver, address).inspect_err(|_| _ = driver.close_import(address))
+            };
+            self.driver.acquire(make, |driver, address| driver.close_import(address))
+        }
     }
 
     unsafe fn close_shared(&self, address: Address) -> Result<()> {
-        forward!(self.close_import(address))
+        forward!(beside_captures: self.close_import(address))
     }
 
     unsafe fn free_shared(&self, address: Address) -> Result<()> {
-        forward!(self.free(address, MemoryKind::Peer))
+        forward!(beside_captures: self.free(address, MemoryKind::Peer))
     }
 
     unsafe fn upload(&self, stream: RawStream, to: Address, from: &[u8]) -> Result<()> {
-        interrupt::poll(|| forward!(self.is_idle(stream)))?;
+        interrupt::poll(|| forward!(beside_captures: self.is_idle(stream)))?;
         let host = Address(from.as_ptr() as u64);
         // SAFETY: the device is current, and the slice is borrowed until the wait is over.
         self.driver.within(|driver| unsafe {
@@ -105,7 +121,7 @@ unsafe impl<D: Driver> Runtime for Gpu<D> {
     }
 
     unsafe fn download(&self, stream: RawStream, from: Address, to: &mut [u8]) -> Result<()> {
-        interrupt::poll(|| forward!(self.is_idle(stream)))?;
+        interrupt::poll(|| forward!(beside_captures: self.is_idle(stream)))?;
         let host = Address(to.as_mut_ptr() as u64);
         // SAFETY: the device is current, and the slice is borrowed until the wait is over.
         self.driver.within(|driver| unsafe {
@@ -136,16 +152,16 @@ unsafe impl<D: Driver> Runtime for Gpu<D> {
     }
 
     unsafe fn destroy_stream(&self, stream: RawStream) -> Result<()> {
-        forward!(self.destroy_stream(stream))
+        forward!(beside_captures: self.destroy_stream(stream))
     }
 
     unsafe fn synchronize(&self, stream: RawStream) -> Result<()> {
-        interrupt::poll(|| forward!(self.is_idle(stream)))?;
-        forward!(self.synchronize(stream))
+        interrupt::poll(|| forward!(beside_captures: self.is_idle(stream)))?;
+        forward!(beside_captures: self.synchronize(stream))
     }
 
     unsafe fn is_idle(&self, stream: RawStream) -> Result<bool> {
-        forward!(self.is_idle(stream))
+        forward!(beside_captures: self.is_idle(stream))
     }
 
     fn create_event(&self) -> Result<RawEvent> {
@@ -211,6 +227,6 @@ unsafe impl<D: Driver> Runtime for Gpu<D> {
     }
 
     unsafe fn destroy_graph(&self, graph: RawGraph) -> Result<()> {
-        forward!(self.destroy_graph(graph))
+        forward!(beside_captures: self.destroy_graph(graph))
     }
 }

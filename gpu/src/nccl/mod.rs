@@ -1,6 +1,7 @@
 //! NCCL and RCCL as a transport, loaded at run time.
 
 mod api;
+mod neighbours;
 
 use std::ffi::c_int;
 use std::sync::mpsc;
@@ -12,6 +13,7 @@ use moeity_core::ops::{Collective, RawStream, Transfer, Wait};
 use moeity_core::{Backend, Communicator, Error, Result, Stream};
 
 use self::api::{Api, IN_PROGRESS, Pointer, UINT8, UniqueId, call};
+use self::neighbours::Neighbours;
 use crate::Vendor;
 
 /// The size of an `ncclUniqueId`.
@@ -50,6 +52,7 @@ pub fn join(
         backend: backend.clone(),
         handle: 0,
         is_ours: true,
+        neighbours: Neighbours::join(id),
         failure: None,
     };
     // SAFETY: the device is current, and the output is valid.
@@ -87,7 +90,14 @@ pub unsafe fn borrow(backend: &Backend, communicator: u64) -> Result<Communicato
         let reason = format!("is of device {device}, not {}", backend.info().ordinal);
         return Err(Error::invalid("communicator", reason));
     }
-    let group = Group { api, backend: backend.clone(), handle, is_ours: false, failure: None };
+    let group = Group {
+        api,
+        backend: backend.clone(),
+        handle,
+        is_ours: false,
+        neighbours: Neighbours::default(),
+        failure: None,
+    };
     Ok(Communicator::new(group, rank as usize, ranks as usize))
 }
 
@@ -97,6 +107,7 @@ struct Group {
     /// 0 once it has been aborted.
     handle: Pointer,
     is_ours: bool,
+    neighbours: Neighbours,
     failure: Option<Error>,
 }
 
@@ -218,6 +229,13 @@ impl Collective for Group {
         // SAFETY: `stream` keeps its handle valid.
         let is_idle = || unsafe { stream.backend().runtime().is_idle(RawStream(stream.handle())) };
         self.attempt(stream, wait, |group| group.poll(wait, is_idle))
+    }
+
+    fn meet_neighbours(&mut self, stream: &Stream, wait: Wait) -> Result<()> {
+        self.neighbours.arrive();
+        self.attempt(stream, wait, |group| {
+            group.poll(wait, || Ok(group.neighbours.have_all_arrived()))
+        })
     }
 
     fn may_be_stuck(&self) -> bool {

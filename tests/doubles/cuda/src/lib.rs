@@ -82,6 +82,9 @@ entry_points! { Cuda, driver:
     Starts fn cuIpcOpenMemHandle_v2(out: Out<usize>, handle: IpcHandle, flags: c_uint) {
         out.set(driver.import(handle, flags)?)
     }
+    Starts fn cuMemGetAddressRange_v2(base: Out<usize>, bytes: Out<usize>, address: usize) {
+        driver.address_range(address, base, bytes)
+    }
     Ends fn cuIpcCloseMemHandle(address: usize) { driver.close_import(address) }
     Starts fn cuMemcpyHtoDAsync_v2(to: usize, from: usize, bytes: usize, stream: Handle) {
         driver.copy(stream, (to, from), bytes, Direction::HostToDevice)
@@ -116,6 +119,7 @@ entry_points! { Cuda, driver:
     Starts fn cuStreamBeginCapture_v2(stream: Handle, mode: c_uint) {
         driver.begin_capture(stream, mode)
     }
+    Starts fn cuThreadExchangeStreamCaptureMode(mode: Out<c_uint>) { driver.exchange_capture_mode(mode) }
     Starts fn cuStreamIsCapturing(stream: Handle, out: Out<c_uint>) {
         out.set(driver.capture_status(stream)?)
     }

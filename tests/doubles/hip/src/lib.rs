@@ -77,6 +77,9 @@ entry_points! { Hip, driver:
     Starts fn hipIpcOpenMemHandle(out: Out<usize>, handle: IpcHandle, flags: c_uint) {
         out.set(driver.import(handle, flags)?)
     }
+    Starts fn hipMemGetAddressRange(base: Out<usize>, bytes: Out<usize>, address: usize) {
+        driver.address_range(address, base, bytes)
+    }
     Ends fn hipIpcCloseMemHandle(address: usize) { driver.close_import(address) }
     Starts fn hipMemcpyAsync(to: usize, from: usize, bytes: usize, kind: c_uint, stream: Handle) {
         let direction = match kind {
@@ -112,6 +115,7 @@ entry_points! { Hip, driver:
     Starts fn hipStreamBeginCapture(stream: Handle, mode: c_uint) {
         driver.begin_capture(stream, mode)
     }
+    Starts fn hipThreadExchangeStreamCaptureMode(mode: Out<c_uint>) { driver.exchange_capture_mode(mode) }
     Starts fn hipStreamIsCapturing(stream: Handle, out: Out<c_uint>) {
         out.set(driver.capture_status(stream)?)
     }

@@ -74,10 +74,18 @@ impl State {
 
     /// The rule for the calls that `cuda.h` calls potentially unsafe.
     pub(crate) fn refuse_during_capture(&mut self) -> Result {
-        let thread = thread::current().id();
+        let (thread, mode) = (thread::current().id(), self.thread().capture_mode);
         self.invalidate_captures(|_, capture| {
-            capture.mode == GLOBAL || (capture.mode != RELAXED && capture.thread == thread)
+            let is_own = capture.mode != RELAXED && capture.thread == thread;
+            (mode != RELAXED && is_own) || (mode == GLOBAL && capture.mode == GLOBAL)
         })
+    }
+
+    /// Swaps the thread's mode with the caller's.
+    pub fn exchange_capture_mode(&mut self, mode: Out<u32>) -> Result {
+        let wanted = mode.get()?;
+        Status::InvalidValue.unless(wanted <= RELAXED, "an unknown mode")?;
+        mode.set(std::mem::replace(&mut self.thread().capture_mode, wanted))
     }
 
     /// Refuses if there is a capture, in some context, that the call conflicts with.

@@ -7,6 +7,7 @@
 //! |---|---|
 //! | `MOEITY_DOUBLE_DEVICES` | The target of each device, such as `sm_90,sm_90`. None by default. |
 //! | `MOEITY_DOUBLE_VERSION` | The version that the driver reports. |
+//! | `MOEITY_DOUBLE_LOSES` | `rows` or `flags`: what writes into another process's memory lose. |
 
 mod bundle;
 mod capture;
@@ -46,6 +47,13 @@ impl<T> Out<T> {
         // SAFETY: an `Out` only arrives as the argument of a driver call, whose caller vouches for it.
         unsafe { self.0.write_unaligned(value) };
         Ok(())
+    }
+
+    /// The value that the caller has put there.
+    pub(crate) fn get(self) -> Result<T> {
+        Status::InvalidValue.unless(!self.0.is_null(), "the argument's pointer is null")?;
+        // SAFETY: as for `set`.
+        Ok(unsafe { self.0.read_unaligned() })
     }
 
     /// Stores the result, if the caller wants it.

@@ -11,7 +11,7 @@ use moeity_core::ops::Address;
 use crate::queue::{Action, Work};
 use crate::sharing::BLOCK;
 use crate::state::State;
-use crate::{Device, Driver, Handle, Result, Status};
+use crate::{Device, Driver, Handle, Out, Result, Status};
 
 /// The alignment that both vendors promise, and the bytes watched on each side of an allocation.
 pub(crate) const GUARD: usize = 256;
@@ -120,21 +120,6 @@ pub(crate) fn pointer(address: usize) -> *mut u8 {
 }
 
 impl State {
-    /// Allocates in the current context.
-    pub fn allocate(&mut self, bytes: usize, residence: Residence) -> Result<usize> {
-        let context = self.current()?;
-        self.refuse_during_capture()?;
-        if bytes == 0 {
-            return Status::InvalidValue.unless(self.is_hip(), "zero bytes").map(|()| 0);
-        }
-        Status::OutOfMemory.unless(bytes <= self.free_bytes()?, "the device is full")?;
-        let allocation = Allocation::new(context, residence, bytes)
-            .ok_or_else(|| Status::OutOfMemory.because("the host is full"))?;
-        let address = allocation.address;
-        self.allocations.insert(address, Arc::new(allocation));
-        Ok(address)
-    }
-
     fn free_bytes(&mut self) -> Result<usize> {
         let context = self.current()?;
         let own = self.allocations.values().filter(|allocation| allocation.context == context);
@@ -147,6 +132,13 @@ impl State {
         let is_pinned = self.allocation_at(address).is_some_and(|found| found.is_on_host());
         Status::InvalidValue.unless(is_pinned && flags == 0, "not pinned memory, or flags")?;
         Ok(address)
+    }
+
+    /// The start and the size of the allocation that holds `address`.
+    pub fn address_range(&mut self, address: usize, base: Out<usize>, bytes: Out<usize>) -> Result {
+        self.current()?;
+        let found = self.span(address, 1)?;
+        base.offer(found.address).and(bytes.offer(found.bytes))
     }
 
     pub(crate) fn allocation_at(&self, address: usize) -> Option<&Arc<Allocation>> {
@@ -220,7 +212,39 @@ impl State {
 }
 
 impl Driver {
-    /// Frees device or pinned memory. As in the real drivers, that waits for the whole device.
+    /// Allocates in the current context. That can wait for the devices of its peers.
+    pub fn allocate(&mut self, bytes: usize, residence: Residence) -> Result<usize> {
+        let context = self.current()?;
+        self.refuse_during_capture()?;
+        if bytes == 0 {
+            return Status::InvalidValue.unless(self.is_hip(), "zero bytes").map(|()| 0);
+        }
+        self.drain_peers(context)?;
+        Status::OutOfMemory.unless(bytes <= self.free_bytes()?, "the device is full")?;
+        let allocation = Allocation::new(context, residence, bytes)
+            .ok_or_else(|| Status::OutOfMemory.because("the host is full"))?;
+        let address = allocation.address;
+        self.allocations.insert(address, Arc::new(allocation));
+        Ok(address)
+    }
+
+    /// Waits for the devices that peer access links with `context`. Real drivers only sometimes do
+    /// (NVIDIA/nccl 744). The first device is slow to get here, so that the others can run ahead.
+    fn drain_peers(&mut self, context: Handle) -> Result {
+        let mut peers = self.context(context)?.peers.clone();
+        peers.extend(self.contexts.all(|other| other.peers.contains(&context)));
+        if !peers.is_empty() && self.context(context)?.device == 0 {
+            self.unlocked(|| std::thread::sleep(std::time::Duration::from_micros(500)));
+        }
+        for peer in peers {
+            // A context that has gone has no work.
+            let _ = self.drain_device(peer);
+        }
+        Ok(())
+    }
+
+    /// Frees device or pinned memory. As in the real drivers, that waits for the whole device,
+    /// and for its peers'.
     pub fn free(&mut self, address: usize, on_host: bool) -> Result {
         self.current()?;
         self.refuse_during_capture()?;
@@ -233,6 +257,7 @@ impl Driver {
         });
         let context = found.ok_or_else(unknown)?.context;
         self.drain_device(context)?;
+        self.drain_peers(context)?;
         let allocation = self.allocations.remove(&address).ok_or_else(unknown)?;
         let is_open = allocation.importers().is_some_and(|count| count.load(Ordering::SeqCst) > 0);
         Status::IllegalState.unless(!is_open, "another process has it open")?;

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use moeity_core::host::shared;
+use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous};
 
 use crate::memory::{Allocation, Backing, GUARD, pointer};
 use crate::state::State;
@@ -70,12 +71,28 @@ impl State {
             .map_err(|error| Status::InvalidHandle.because(error.to_string()))?;
         let (address, residence) =
             (block.0 as usize + GUARD, Residence::Device { coherent: handle.is_coherent != 0 });
+        lose_writes(block.0 as usize, bytes)?;
         let allocation =
             Allocation { context, residence, address, bytes, backing: Backing::Imported };
         allocation.importers().map(|count| count.fetch_add(1, Ordering::SeqCst));
         self.allocations.insert(address, Arc::new(allocation));
         Ok(address)
     }
+}
+
+/// Puts private pages over a mapping, as `MOEITY_DOUBLE_LOSES` says. Flags are in the first page.
+fn lose_writes(start: usize, bytes: usize) -> Result {
+    const PAGE: usize = 4096;
+    let kept = match std::env::var("MOEITY_DOUBLE_LOSES").as_deref() {
+        Ok("flags") => 0,
+        Ok("rows") => PAGE,
+        _ => return Ok(()),
+    };
+    let (access, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE | MapFlags::FIXED);
+    // SAFETY: these are whole pages of a mapping that nothing uses yet.
+    let mapped =
+        unsafe { mmap_anonymous(pointer(start + kept).cast(), bytes - kept, access, flags) };
+    mapped.map(drop).map_err(|error| Status::OutOfMemory.because(error.to_string()))
 }
 
 impl Driver {

@@ -63,6 +63,10 @@ impl<T> Table<T> {
         self.0.iter().find(|(_, object)| matches(object)).map(|(&handle, _)| handle)
     }
 
+    pub fn all(&self, matches: impl Fn(&T) -> bool) -> impl Iterator<Item = Handle> {
+        self.0.iter().filter(move |(_, object)| matches(object)).map(|(&handle, _)| handle)
+    }
+
     pub fn values(&self) -> impl Iterator<Item = &T> {
         self.0.values()
     }
@@ -77,6 +81,8 @@ pub(crate) struct Thread {
     pub contexts: Vec<Handle>,
     pub group: Option<Open>,
     pub last_error: i32,
+    /// Which captures restrict it.
+    pub capture_mode: u32,
     /// Whether the call in progress will report an injected error.
     pub is_failing: bool,
 }

@@ -10,11 +10,12 @@ use moeity_conformance::patiently;
 
 use crate::*;
 
+/// No test gives these two peer access to each other, so one may allocate while the other waits.
 fn on_two_devices<R: Send>(
     double: &Double,
     work: impl Fn(usize, &Stream, &NcclId) -> R + Sync,
 ) -> [R; 2] {
-    let streams = [0, 1].map(|ordinal| double.open(ordinal).unwrap().stream().unwrap());
+    let streams = [2, 3].map(|ordinal| double.open(ordinal).unwrap().stream().unwrap());
     let (id, work, streams) = (&NcclId::new(streams[0].backend()).unwrap(), &work, &streams);
     thread::scope(|scope| {
         [0, 1]
@@ -47,8 +48,8 @@ fn an_engines_communicator_works_and_outlives_us() {
                         Ok(())
                     };
                     backend.runtime().with_device(&mut work).unwrap();
-                    let error = nccl_borrowed(&double.open(2).unwrap(), handle).unwrap_err();
-                    assert!(error.to_string().contains("not 2"), "{error}");
+                    let error = nccl_borrowed(&double.open(1).unwrap(), handle).unwrap_err();
+                    assert!(error.to_string().contains("not 1"), "{error}");
                     nccl_borrowed(backend, handle).unwrap()
                 };
                 for transport in [Transport::Collective, Transport::PaddedCollective] {

@@ -3,6 +3,7 @@
 mod borrowing;
 mod collective;
 mod injection;
+mod memory;
 mod strictness;
 
 use std::sync::{Mutex, PoisonError};
