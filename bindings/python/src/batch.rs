@@ -84,7 +84,7 @@ impl<'a> Chosen<'a> {
                 like,
                 owner,
                 exposed,
-                arguments: call.storages(),
+                arguments: call.anchor()?,
                 device: call.device,
                 raised: None,
             })),

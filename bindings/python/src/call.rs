@@ -109,12 +109,14 @@ impl<'py> Call<'py> {
         self.held.borrow().iter().find(clashes).map(|found| found.0)
     }
 
-    /// The arguments' storages, which Python code that runs during the call could change.
-    pub fn storages(&self) -> Vec<(&'static str, Storage)> {
-        let copy = |(argument, array, _): &(_, Array, _)| {
-            array.storage.as_ref().map(|storage| (*argument, storage.clone_ref(self.like.py())))
-        };
-        self.held.borrow().iter().filter_map(copy).collect()
+    /// For a call that runs Python code: pins the arguments, and returns the storages that may change.
+    pub fn anchor(&self) -> Result<Vec<(&'static str, Storage)>> {
+        let (py, mut storages) = (self.like.py(), Vec::new());
+        for (argument, array, _) in &mut *self.held.borrow_mut() {
+            array.anchor(py, argument)?;
+            storages.extend(array.storage.iter().map(|it| (*argument, it.clone_ref(py))));
+        }
+        Ok(storages)
     }
 
     fn hold<T>(

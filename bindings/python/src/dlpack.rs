@@ -6,7 +6,7 @@ use std::ptr::null_mut;
 
 use moeity::{DType, View, ViewMut};
 use pyo3::prelude::*;
-use pyo3::types::PyCapsule;
+use pyo3::types::{PyCapsule, PyTuple};
 use pyo3::{ffi, intern};
 
 use crate::device::{Device, arrays};
@@ -81,8 +81,9 @@ struct Versioned {
 pub struct Array {
     /// Never consumed, so it keeps the array until it is dropped.
     _capsule: Py<PyCapsule>,
+    object: Py<PyAny>,
     /// Keeps NumPy's memory in place.
-    _pin: Py<PyAny>,
+    _pin: Option<Py<PyAny>>,
     /// PyTorch's memory cannot be kept in place, so it is watched.
     pub storage: Option<Storage>,
     view: View<'static>,
@@ -103,10 +104,12 @@ impl Array {
 
     fn borrow(argument: &'static str, object: &Bound<'_, PyAny>, may_move: bool) -> Result<Self> {
         let py = object.py();
-        let (capsule, storage, pin): (Bound<'_, PyCapsule>, Option<Bound<'_, PyAny>>, _) =
-            arrays(py)?
-                .call_method1(intern!(py, "borrow"), (argument, object, may_move))?
-                .extract()?;
+        let lent = arrays(py)?.call_method1(intern!(py, "borrow"), (argument, object, may_move))?;
+        let (capsule, storage) = match lent.cast_exact::<PyTuple>() {
+            Ok(pair) => pair.extract()?,
+            Err(_) => (lent, None),
+        };
+        let capsule = capsule.cast_into::<PyCapsule>().map_err(PyErr::from)?;
         // SAFETY: a capsule's name says which struct it holds, and the version leads that in all.
         let (tensor, flags) = unsafe {
             if let Ok(pointer) = capsule.pointer_checked(Some(VERSIONED)) {
@@ -163,9 +166,20 @@ impl Array {
             dimensions,
             is_read_only: flags & READ_ONLY != 0,
             _capsule: capsule.unbind(),
-            _pin: pin,
+            object: object.clone().unbind(),
+            _pin: None,
             storage,
         })
+    }
+
+    /// For an array that is kept while Python code runs: pins NumPy's memory, or finds its storage.
+    pub fn anchor(&mut self, py: Python<'_>, argument: &'static str) -> Result<()> {
+        if self.storage.is_none() {
+            let (storage, pin): (Option<_>, _) =
+                arrays(py)?.call_method1("anchor", (&self.object,))?.extract()?;
+            (self.storage, self._pin) = (storage.map(Storage::new).transpose()?, pin);
+        }
+        self.storage.iter().try_for_each(|storage| storage.check(argument, self.span()))
     }
 
     /// Takes the array where its storage has gone.

@@ -154,7 +154,7 @@ impl GatedMlp {
     ) -> Result<Self> {
         let borrow = |argument, all: Object<'_>| -> Result<Loan> {
             let arrays = all.try_iter()?.map(|matrix| Array::new(argument, &matrix?));
-            Ok(Loan::new(argument, arrays.collect::<Result<_>>()?))
+            Loan::new(py, argument, arrays.collect::<Result<_>>()?)
         };
         let weights = [borrow("gate", gate)?, borrow("up", up)?, borrow("down", down)?];
         let gates = &weights[0].arrays;

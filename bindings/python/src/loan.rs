@@ -22,12 +22,13 @@ pub struct Loan {
 }
 
 impl Loan {
-    pub fn new(argument: &'static str, arrays: Vec<Array>) -> Self {
+    pub fn new(py: Python<'_>, argument: &'static str, mut arrays: Vec<Array>) -> Result<Self> {
+        arrays.iter_mut().try_for_each(|array| array.anchor(py, argument))?;
         let mut seen = HashSet::new();
         let mut is_first =
             |array: &Array| array.storage.iter().any(|it| seen.insert(it.identity()));
         let watched = (0..arrays.len()).filter(|&index| is_first(&arrays[index])).collect();
-        Self { argument, hull: hull_of(&arrays), arrays, watched }
+        Ok(Self { argument, hull: hull_of(&arrays), arrays, watched })
     }
 
     fn any_storage(&self, test: impl Fn(&Storage) -> PyResult<bool>) -> PyResult<bool> {

@@ -132,6 +132,12 @@ def test_a_function_may_not_move_what_the_call_still_needs(is_parallel):
         layer.forward(HIDDEN, weights()[0], lambda _: _through_a_queue(out), out=out)
 
 
+def test_nor_may_it_resize_numpys():
+    out = np.empty((5, 16), np.float32)
+    with pytest.raises(ValueError, match="cannot resize"):
+        Layer(SPEC).forward(HIDDEN, weights()[0], lambda _: out.resize(9, refcheck=False), out=out)
+
+
 @pytest.mark.parametrize("move", ["share_memory_", "set_", "data"])
 def test_a_functions_output_counts_wherever_it_has_moved(move):
     def doubled(batch):

@@ -55,7 +55,7 @@ def _export(array: Array, is_on_gpu: bool) -> object:
         return array.__dlpack__(**stream)
 
 
-def _anchor(array: Array) -> tuple[object, object]:
+def anchor(array: Array) -> tuple[object, object]:
     """The PyTorch storage under an array, or else what keeps its memory in place."""
     owner = array
     while isinstance(owner, np.ndarray):
@@ -72,9 +72,10 @@ def _anchor(array: Array) -> tuple[object, object]:
         return None, None
 
 
-def borrow(argument: str, array: Array, may_move: bool) -> tuple[object, object, object]:
-    """An array's capsule, the storage to watch if it has one, and a pin to hold if it has one."""
-    is_torch = is_tensor(array)
+def borrow(argument: str, array: Array, may_move: bool) -> object:
+    """An array's capsule. That of a tensor which `may_move` is paired with its storage."""
+    is_numpy = isinstance(array, np.ndarray)
+    is_torch = not is_numpy and is_tensor(array)
     if is_torch and array.requires_grad:
         if sys.modules["torch"].is_grad_enabled():
             raise RuntimeError(
@@ -82,19 +83,20 @@ def borrow(argument: str, array: Array, may_move: bool) -> tuple[object, object,
                 "use torch.inference_mode(), or detach it"
             )
         array = array.detach()
-    if not hasattr(array, "__dlpack__"):
+    if not (is_numpy or is_torch or hasattr(array, "__dlpack__")):
         raise TypeError(f"`{argument}` is a {type(array).__name__}, not a tensor or an array")
     try:
+        if is_numpy:
+            return array.__dlpack__(max_version=(1, 0))
         if not is_torch:
-            capsule = _export(array, array.__dlpack_device__()[0] in (_CUDA, _ROCM))
-            return (capsule, *_anchor(array)) if may_move else (capsule, None, None)
+            return _export(array, array.__dlpack_device__()[0] in (_CUDA, _ROCM))
         if array.is_cuda:
             # PyTorch exports only from its current device.
             with sys.modules["torch"].cuda.device(array.device):
                 capsule = _export(array, True)
         else:
             capsule = _export(array, False)
-        return capsule, array.untyped_storage() if may_move else None, None
+        return (capsule, array.untyped_storage()) if may_move else capsule
     except (BufferError, RuntimeError, ValueError) as error:
         raise ValueError(f"`{argument}` cannot be shared by DLPack: {error}") from error
 
