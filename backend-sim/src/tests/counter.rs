@@ -27,6 +27,8 @@ pub struct Counts {
     pub kernel: &'static str,
     pub read: usize,
     pub written: usize,
+    /// The most bytes that one block wrote.
+    pub block_written: usize,
     /// Of both, the bytes in accesses of 16.
     pub wide: usize,
     /// The most barriers of the block that a thread passed.
@@ -100,6 +102,7 @@ pub fn stopped(stop: Stop) {
 pub fn end_block() {
     with_counter(|Counter { launches, accesses, stops, .. }| {
         let counts = launches.last_mut().unwrap();
+        let written_before = counts.written;
         accesses.sort_unstable();
         for alike in accesses.chunk_by(|a, b| a.0 == b.0) {
             let Access { bytes, writes, .. } = alike[0].0;
@@ -107,6 +110,7 @@ pub fn end_block() {
             *if writes { &mut counts.written } else { &mut counts.read } += times * bytes;
             counts.wide += if bytes == 16 { times * bytes } else { 0 };
         }
+        counts.block_written = counts.block_written.max(counts.written - written_before);
         accesses.clear();
         for [barriers, lane_operations] in stops.iter_mut().map(std::mem::take) {
             counts.barriers = counts.barriers.max(barriers);

@@ -117,6 +117,26 @@ fn routing_takes_few_steps() -> Result<()> {
 
 #[test]
 #[cfg_attr(not(sanitizer = "traffic"), ignore = "needs MOEITY_SANITIZER=traffic")]
+fn padding_is_spread_over_the_grid() -> Result<()> {
+    for (lanes, tokens) in LANES.into_iter().flat_map(|lanes| [(lanes, 16), (lanes, 64)]) {
+        let (stream, spec, layout) = (&stream(lanes), deepseek(), Layout::aiter(128));
+        let (moe, rows) = (Moe::plan(stream.backend(), &spec)?, layout.rows(&spec, tokens)?);
+        let logits = Vec::from_iter((0..tokens * 256).map(|index| (index * 37 % 101) as f32));
+        let logits = Buffer::from_slice(stream, &logits)?;
+        let shapes = [(I32, tokens, TOP_K), (F32, tokens, TOP_K), (I32, 1, rows)];
+        let mut memory = Buffer::new(stream, Buffer::bytes_for(&shapes))?;
+        let [ids, weights, indices] = memory.split(shapes)?;
+        let (input, sort) = (RouteInput::new(logits.view(F32, tokens, 256)?), Sort::new(layout));
+        let launches = count(|| moe.route_and_sort(stream, &input, ids, weights, sort.indices(indices)).unwrap());
+        let Counts { written, block_written, .. } = *launches.last().unwrap();
+        assert!(rows > 32_000 && written >= 4 * rows);
+        assert!(block_written <= written / 8, "a block writes {block_written} of {written} bytes");
+    }
+    Ok(())
+}
+
+#[test]
+#[cfg_attr(not(sanitizer = "traffic"), ignore = "needs MOEITY_SANITIZER=traffic")]
 fn row_movers_stay_near_the_minimum() -> Result<()> {
     println!(
         "\n| Kernel | Lanes | Bytes | Minimum | Ratio | In 16-byte accesses |\n|---|---|---|---|---|---|"

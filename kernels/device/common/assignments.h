@@ -14,11 +14,15 @@ struct Target {
     bool is_identity;
 };
 
-MO_INLINE Target target_of(const Assignments& a, u32 index, u32* status) {
-    const u32 id = in_range(load_integer(a.ids, index), a.experts + a.identity_experts, status, BAD_ID);
+// For an id that is in range, or NONE.
+MO_INLINE Target target_of_id(const Assignments& a, u32 id, u32* status) {
     if (id >= a.experts) return {NONE, NONE, id != NONE};
     if (!a.map.address) return {id, id, false};
     return {id, in_range(load_integer(a.map, id), a.local_experts, status, BAD_ID), false};
+}
+
+MO_INLINE Target target_of(const Assignments& a, u32 index, u32* status) {
+    return target_of_id(a, in_range(load_integer(a.ids, index), a.experts + a.identity_experts, status, BAD_ID), status);
 }
 
 }  // namespace mo

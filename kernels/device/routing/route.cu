@@ -168,12 +168,24 @@ MO_INLINE void choose(const RouteArgs& a, u32 token, Slots& slots) {
     if (a.score != SPARSE_MIXER) weigh(afresh(a), logits, softmax, slots);
 }
 
+// A block that only helps with the sort's padding needs the counts, and writes no id.
+MO_INLINE bool only_pads(const RouteArgs& a) { return a.sorts && block_index() > 0; }
+
+MO_INLINE void count_slots(const RouteArgs& a, const Slots& slots) {
+    MO_UNROLL for (u32 j = 0; j < SLOTS_IN_LANE; ++j) count_id(a.sort, slots.experts[j]);
+    if (a.top_k + own_lane() < a.slots) count_id(a.sort, a.experts + own_lane());
+}
+
 template <u32 N>
 MO_INLINE void route_token(const RouteArgs& a, u32 token) {
     const bool is_real = (!a.token_count.address || token < load_integer(a.token_count, 0)) &&
                          (!a.mask || a.mask[token]);
     Slots slots = {{NONE, NONE}, {}};
     if (is_real) choose<N>(a, token, slots);
+    if (only_pads(a)) {
+        if (is_real) count_slots(afresh(a), slots);
+        return;
+    }
 
     const u32 first = token * a.slots;
     MO_UNROLL for (u32 j = 0; j < SLOTS_IN_LANE; ++j) {
@@ -209,10 +221,11 @@ MO_INLINE void enforce_capacity(const RouteArgs& a, u32 begin, u32 end) {
     }
 }
 
-// With a capacity, a block's run of tokens is whole sequences. With the sort, there is one block.
+// With a capacity, a block's run of tokens is whole sequences. With the sort, each block takes them all.
 template <u32 N>
 MO_INLINE void route(const RouteArgs& a) {
-    const u32 begin = block_index() * a.block_run;
+    if (only_pads(a)) clear_cursors(afresh(a.sort));
+    const u32 begin = a.sorts ? 0 : block_index() * a.block_run;
     const u32 end = lesser(begin + a.block_run, a.logits.count);
     for (u32 token = begin + thread_index() / TEAM; token < end; token += block_threads() / TEAM) {
         route_token<N>(afresh(a), token);
@@ -224,7 +237,7 @@ MO_INLINE void route(const RouteArgs& a) {
         }
         if (a.sorts) sync_block();  // the sort takes over the shared memory
     }
-    if (a.sorts) sort(afresh(a.sort));
+    if (a.sorts) sort(afresh(a.sort), only_pads(a));
 }
 
 }  // namespace mo

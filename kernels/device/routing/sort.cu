@@ -1,5 +1,7 @@
 // Counting and a stable sort by expert. Each block takes a run of assignments and each of its
 // sorting waves a run of that, so a row's place follows from counts and never from a race.
+//
+// Blocks after the `sorting_blocks` place nothing. They learn the counts, and help with the padding.
 
 #pragma once
 
@@ -57,21 +59,43 @@ MO_INLINE void count(const SortArgs& a) {
     }
 }
 
+// The counts of one key in the blocks before this one, and in those after it.
+struct Others {
+    u32 before, after;
+};
+
+// `readers` neighbouring threads share a key's blocks, and each has several loads in flight.
+MO_INLINE Others counts_of_others(const SortArgs& a, u32 key) {
+    constexpr u32 DEPTH = 8;
+    Others others = {};
+    MO_NO_UNROLL for (u32 first = thread_index() & (a.readers - 1); first < a.sorting_blocks; first += DEPTH * a.readers) {
+        u32 counted[DEPTH];
+        MO_UNROLL for (u32 j = 0; j < DEPTH; ++j) {
+            counted[j] = a.block_counts[lesser(first + j * a.readers, a.sorting_blocks - 1) * a.keys + key];
+        }
+        MO_UNROLL for (u32 j = 0; j < DEPTH; ++j) {
+            const u32 block = first + j * a.readers, rows = block < a.sorting_blocks ? counted[j] : 0;
+            others.before += block < block_index() ? rows : 0;
+            others.after += block > block_index() ? rows : 0;
+        }
+    }
+    MO_NO_UNROLL for (u32 step = 1; step < a.readers; step *= 2) {
+        others.before += team_shuffle(others.before, team_lane() ^ step);
+        others.after += team_shuffle(others.after, team_lane() ^ step);
+    }
+    return others;
+}
+
 // Turns the waves' counts into their first numbers for each key, and sizes the buckets.
 MO_INLINE void size_buckets(const SortArgs& a, u32* cursors, u32* totals, u32* sizes, u32* starts) {
     const auto size = [&](u32 bucket, u32 rows) {
         starts[bucket] = room_for(a.index, rows);
         sizes[bucket] = lesser(rows, starts[bucket]);
     };
-    for (u32 key = thread_index(); key < a.keys; key += block_threads()) {
-        u32 before = 0, after = 0;
-        if (grid_blocks() > 1) {
-            for (u32 block = 0; block < grid_blocks(); ++block) {
-                const u32 counted = a.block_counts[block * a.keys + key];
-                before += block < block_index() ? counted : 0;
-                after += block > block_index() ? counted : 0;
-            }
-        }
+    for (u32 base = 0; base < a.keys * a.readers; base += block_threads()) {
+        const u32 reader = base + thread_index(), key = reader >> lowest_bit(a.readers);
+        auto [before, after] = a.sorting_blocks > 1 ? counts_of_others(a, lesser(key, a.keys - 1)) : Others{};
+        if (key >= a.keys || reader & (a.readers - 1)) continue;
         for (u32 wave = 0; wave < a.sorting_waves; ++wave) {
             const u32 counted = cursors[wave * a.keys + key];
             cursors[wave * a.keys + key] = before;
@@ -148,19 +172,35 @@ MO_INLINE void place_run(const SortArgs& args, u32 begin, u32 end, u32* cursors,
     }
 }
 
-// It reads no id or weight before its first barrier, so the block may just have written them.
-MO_INLINE void sort(const SortArgs& a) {
+// A counter for each sorting wave and key. They come last in shared memory.
+MO_INLINE u32* cursors_of(const SortArgs& a) { return shared_memory() + SCAN_SPARE + 2 * a.buckets + 1 + a.keys; }
+
+MO_INLINE void clear_cursors(const SortArgs& a) {
+    for (u32 i = thread_index(); i < a.sorting_waves * a.keys; i += block_threads()) cursors_of(a)[i] = 0;
+    sync_block();
+}
+
+// Counts an id that the block has in a register, after clear_cursors.
+MO_INLINE void count_id(const SortArgs& a, u32 id) {
+    const u32 key = key_of(a, target_of_id(a.assignments, id, nullptr));
+    if (key != NONE) atomic_add_shared(cursors_of(a) + key, 1);
+}
+
+// It reads no id or weight before its first barrier, so the block may just have written them. A block
+// that only pads may instead have counted them already.
+MO_INLINE void sort(const SortArgs& a, bool has_counted = false) {
     u32* spare = shared_memory();
     u32* starts = spare + SCAN_SPARE;
     u32* sizes = starts + a.buckets + 1;
     u32* totals = sizes + a.buckets;
-    u32* cursors = totals + a.keys;
-    for (u32 i = thread_index(); i < a.sorting_waves * a.keys; i += block_threads()) cursors[i] = 0;
-    sync_block();
-    if (grid_blocks() == 1) begin_call(afresh(a));
+    u32* cursors = cursors_of(a);
+    if (!has_counted) clear_cursors(a);
+    if (a.sorting_blocks == 1) begin_call(afresh(a));
 
-    const u32 block_begin = run_begin(a, block_index());
-    const u32 length = run_begin(a, block_index() + 1) - block_begin;
+    // With no counting launch, every block counts the one run.
+    const u32 run = a.sorting_blocks == 1 ? 0 : block_index();
+    const u32 block_begin = run_begin(a, run);
+    const u32 length = has_counted ? 0 : run_begin(a, run + 1) - block_begin;
     const bool sorts = wave_in_block() < a.sorting_waves;
     const u32 wave = sorts ? wave_in_block() : 0;
     const u32 wave_run = divide_up(length, a.sorting_waves * LANES) * LANES;
@@ -171,7 +211,7 @@ MO_INLINE void sort(const SortArgs& a) {
 
     size_buckets(afresh(a), cursors, totals, sizes, starts);
     block_scan(starts, a.buckets, spare);
-    place_run(a, begin, end, cursors + wave * a.keys, sizes, starts);
+    if (block_index() < a.sorting_blocks) place_run(a, begin, end, cursors + wave * a.keys, sizes, starts);
     if (block_index() == 0 && is_recording(a.record)) record_counts(afresh(a), totals);
 
     finish_index(afresh(a).index, a.buckets, sizes, starts, a.index.rows, [&](u32 bucket) {

@@ -96,6 +96,10 @@ twins! {
         keys: u32,
         /// Assignments of one block.
         block_run: u32,
+        /// The first blocks of the grid, which have assignments.
+        sorting_blocks: u32,
+        /// Threads that read the blocks' counts of one key: a power of two, within a team.
+        readers: u32,
         /// The waves of a block that shared memory has counters for.
         sorting_waves: u32,
         chooses: bool,

@@ -36,7 +36,9 @@ impl Launcher {
             let grid;
             (argument.sort, grid) = self.plan_sort(sort, 1, kernel);
             (argument.sorts, argument.block_run) = (true, tokens as u32);
-            Grid { shared_bytes: grid.shared_bytes.max(counter_bytes), ..grid }
+            // A capacity drops ids once they are written, which only the first block does.
+            let blocks = if has_capacity { 1 } else { grid.blocks };
+            Grid { blocks, shared_bytes: grid.shared_bytes.max(counter_bytes), ..grid }
         } else {
             // A grid has at most 2³² threads on AMD, so the blocks of a huge batch take more.
             let run = BLOCK_TOKENS.max(tokens >> 20);

@@ -3,7 +3,7 @@ use moeity_core::ops::{RawStream, SortCall, Sorting};
 
 use super::{Grid, Launcher};
 use crate::arguments::{RowIndex, SortArgs};
-use crate::constants::SCAN_SPARE;
+use crate::constants::{SCAN_SPARE, TEAM};
 use crate::twin::Pointer;
 use crate::{Family, Kernel};
 
@@ -13,6 +13,11 @@ const MANY_EXPERTS: usize = 640;
 const BLOCK_RUN: usize = 2048;
 /// Every block reads every block's counts, which spares a scanning launch but bounds the blocks.
 const MAX_BLOCKS: usize = 128;
+
+/// Entries of padding that one block writes, where the device has processors to spare.
+const PADDING_RUN: usize = 2048;
+/// Blocks whose counts one thread reads at once.
+const READ_DEPTH: usize = 8;
 
 fn blocks_for(assignments: usize) -> usize {
     assignments.div_ceil(BLOCK_RUN).clamp(1, MAX_BLOCKS)
@@ -28,7 +33,16 @@ impl Launcher {
         }
     }
 
+    /// The blocks that the padding can keep busy.
+    fn padding_blocks(&self, call: &SortCall) -> usize {
+        let has_rows = call.indices.or(call.row_experts).or(call.row_weights).is_some();
+        let rows = call.rows.saturating_sub(call.assignments.ids.elements());
+        let blocks = call.block_experts.map_or(0, |_| call.layout.blocks_in(call.rows));
+        (blocks + if has_rows { rows } else { 0 }).div_ceil(PADDING_RUN).min(self.processors)
+    }
+
     /// The arguments of a sort by `blocks` blocks of `kernel`, and the grid with its shared memory.
+    /// The grid has more blocks if there is much padding.
     pub(super) fn plan_sort(
         &self,
         call: &SortCall,
@@ -43,6 +57,8 @@ impl Launcher {
         let waves_that_fit = (kernel.max_shared_bytes() as usize / 4 - fixed_words) / keys.max(1);
         let sorting_waves =
             block_run.div_ceil(self.lanes).clamp(1, waves_that_fit.min(threads / self.lanes));
+        let chooses = call.replicas.is_some() && call.stamp.is_none();
+        let readers = (threads / keys.max(1)).min(blocks.div_ceil(READ_DEPTH)).clamp(1, TEAM);
         let argument = SortArgs {
             assignments: call.assignments.into(),
             replicas: call.replicas.into(),
@@ -66,7 +82,9 @@ impl Launcher {
             count: count as u32,
             buckets: buckets as u32,
             keys: keys as u32,
-            chooses: call.replicas.is_some() && call.stamp.is_none(),
+            chooses,
+            sorting_blocks: blocks as u32,
+            readers: 1 << readers.ilog2(),
             block_run: block_run as u32,
             sorting_waves: sorting_waves as u32,
             keeps_remote: layout.keeps_remote,
@@ -74,6 +92,8 @@ impl Launcher {
             total_has_tokens: call.total.is_some_and(|total| total.cols > 1),
         };
         let shared_bytes = 4 * (fixed_words + sorting_waves * keys);
+        // A lone block advances the replicas' turn, which another could read before or after.
+        let blocks = if chooses && blocks == 1 { 1 } else { blocks.max(self.padding_blocks(call)) };
         (argument, Grid { blocks, threads, shared_bytes })
     }
 }
@@ -93,7 +113,7 @@ impl Sorting for Launcher {
         // SAFETY: the kernels stay within the call's matrices, for which the caller vouches.
         unsafe {
             if blocks > 1 {
-                let grid = Grid { shared_bytes: 4 * call.keys(), ..grid };
+                let grid = Grid { blocks, shared_bytes: 4 * call.keys(), ..grid };
                 self.launch(stream, Family::Count.kernel(), grid, &argument)?;
             }
             self.launch(stream, kernel, grid, &argument)

@@ -30,7 +30,7 @@ macro_rules! with_cases {
                     expert_capacity many_tokens last_bits groups_of_32
                 }
                 sort {
-                    random boundaries many_ids each_output_alone launches linear_scratch row_limit
+                    random boundaries many_ids mostly_padding each_output_alone launches linear_scratch row_limit
                 }
                 permute { random quantized carried_scales widths many_rows repeated_positions }
                 fp8 { every_code_and_boundary every_half_value scales }

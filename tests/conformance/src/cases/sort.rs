@@ -152,6 +152,7 @@ pub fn many_ids(context: &Context) -> Checked {
         (Spec::new(256, 8), 9001, Layout::aligned(64), Skew::Uniform),
         (Spec::new(257, 9).local_experts(33), 3000, Layout::aiter(32), Skew::Hot),
         (Spec::new(8, 2), 20_000, Layout::masked(6000), Skew::Hot),
+        (Spec::new(20, 4), 18_000, Layout::aligned(4), Skew::Uniform),
         (most, 400, Layout::contiguous(3), Skew::Uniform),
     ];
     let sortings = shapes.map(|(spec, tokens, layout, skew)| Sorting {
@@ -159,6 +160,21 @@ pub fn many_ids(context: &Context) -> Checked {
         ..Sorting::new(spec, tokens, layout, context.seed)
     });
     each(sortings, |sorting| sorting.check(context))
+}
+
+/// Few tokens with much padding, which a GPU shares among blocks that have nothing else to do.
+pub fn mostly_padding(context: &Context) -> Checked {
+    let plain = Spec::new(100, 3).router(Router::softmax());
+    let specs = [plain, plain.local_experts(70), plain.fused_shared_experts(2, 0.5), plain.identity_experts(9)];
+    let sizes = [(1, 96), (16, 128), (17, 128), (700, 200)];
+    let jobs = sizes.into_iter().enumerate().flat_map(|(turn, (tokens, block))| {
+        let layouts = presets(block).into_iter().skip(1).enumerate();
+        layouts.map(move |(index, layout)| (specs[(turn + index) % 4], tokens, layout))
+    });
+    each(jobs, |&(spec, tokens, layout)| {
+        let job = Routing::new(spec, tokens, context.seed).sorted_job(&Arranging::new(layout))?;
+        context.agree(&job).map(drop)
+    })
 }
 
 /// No output may depend on another having been asked for.
