@@ -127,7 +127,9 @@ fn padding_is_spread_over_the_grid() -> Result<()> {
         let mut memory = Buffer::new(stream, Buffer::bytes_for(&shapes))?;
         let [ids, weights, indices] = memory.split(shapes)?;
         let (input, sort) = (RouteInput::new(logits.view(F32, tokens, 256)?), Sort::new(layout));
-        let launches = count(|| moe.route_and_sort(stream, &input, ids, weights, sort.indices(indices)).unwrap());
+        let launches = count(|| {
+            moe.route_and_sort(stream, &input, ids, weights, sort.indices(indices)).unwrap()
+        });
         let Counts { written, block_written, .. } = *launches.last().unwrap();
         assert!(rows > 32_000 && written >= 4 * rows);
         assert!(block_written <= written / 8, "a block writes {block_written} of {written} bytes");

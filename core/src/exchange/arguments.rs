@@ -176,22 +176,22 @@ impl<'a> CombineInto<'a> {
         memory: &Memory,
         stream: &Stream,
     ) -> Result<CombineCall> {
-        let (spec, wiring) = (&geometry.spec.spec, &memory.wiring);
+        let (spec, setup) = (&geometry.spec.spec, &memory.setup);
         let ours = |matrix| View::at(matrix, stream.place());
         let returned =
-            Matrix::dense(wiring.returned, DType::I32, dispatch.rows.rows(), wiring.slots);
+            Matrix::dense(setup.sent.returned, DType::I32, dispatch.rows.rows(), setup.slots);
         let Dispatch { ids, weights, .. } = *dispatch;
         let mut combine =
-            Combine::permuted(ours(wiring.returns), ours(returned), ids, weights, self.output);
+            Combine::permuted(ours(setup.inbox.returns), ours(returned), ids, weights, self.output);
         if spec.identity_experts > 0 {
             combine = combine.identity_input(self.identity.unwrap_or(dispatch.rows));
         }
         if let Some(shared) = self.shared {
             combine = combine.shared(shared);
         }
-        let weights_applied = wiring.reduces || wiring.weights_applied;
+        let weights_applied = setup.form.reduces || setup.form.weights_applied;
         Ok(CombineCall {
-            poison: Some(wiring.poison),
+            poison: Some(setup.signals.poison),
             weights_applied,
             ..combine.call(spec, stream)?
         })

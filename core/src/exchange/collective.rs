@@ -7,7 +7,8 @@ use std::time::Duration;
 use super::memory::Memory;
 use crate::fork::Process;
 use crate::ops::{
-    Address, Collective, Cursor, Delivery, Matrix, Peer, Span, Transfer, Wait, Wiring,
+    Address, Capacities, Collective, Cursor, Delivery, Matrix, Peer, RankSetup, Span, Transfer,
+    Wait,
 };
 use crate::{Buffer, Error, Phase, Result, Stream, lock};
 
@@ -117,7 +118,12 @@ pub(super) struct CollectiveTransport {
 
 impl CollectiveTransport {
     pub fn new(communicator: &Communicator, memory: &Memory) -> Self {
-        let Wiring { ranks, max_tokens, padded_returns, delivery, .. } = memory.wiring;
+        let RankSetup {
+            ranks,
+            limits: Capacities { max_tokens, padded_returns, .. },
+            delivery,
+            ..
+        } = memory.setup;
         let records = if delivery == Delivery::Padded { max_tokens } else { 0 };
         let padded = |peer| {
             let run = |rows| Run(peer * rows, rows);
@@ -150,14 +156,16 @@ impl CollectiveTransport {
     }
 
     pub fn carry_counts(&mut self, stream: &Stream) -> Result<()> {
-        let Wiring { sent_counts, all_counts, count_words, ranks, .. } = self.memory.wiring;
+        let RankSetup { sent, signals, buckets, ranks, .. } = self.memory.setup;
+        let (sent_counts, all_counts, count_words) =
+            (sent.counts, signals.all_counts, buckets.count_words);
         self.transfers.extend(gathering(sent_counts, all_counts, 4 * count_words, ranks));
         self.flush(stream, Phase::Counts)
     }
 
     /// Makes a hole of every padded record, before the real ones are written.
     pub fn clear_outbox(&self, stream: &Stream) -> Result<()> {
-        if self.memory.wiring.delivery != Delivery::Padded {
+        if self.memory.setup.delivery != Delivery::Padded {
             return Ok(());
         }
         let headers = self.memory.outbox.headers;
@@ -166,14 +174,14 @@ impl CollectiveTransport {
     }
 
     pub fn carry_records(&mut self, stream: &Stream, round: usize) -> Result<()> {
-        if self.memory.wiring.delivery == Delivery::Packed {
+        if self.memory.setup.delivery == Delivery::Packed {
             self.swap_cursors(stream, round)?;
             self.measure_traffic()?;
             let peers = bytemuck::cast_slice(&self.peers);
             // SAFETY: the table is ours and this long, and each entry lies within the outbox.
-            unsafe { stream.runtime().upload(stream.raw, self.memory.wiring.peers, peers) }?;
+            unsafe { stream.runtime().upload(stream.raw, self.memory.setup.peers, peers) }?;
         }
-        for (from, to) in self.memory.outbox.records().zip(self.memory.inbox.records()) {
+        for (from, to) in self.memory.outbox.records().zip(self.memory.setup.inbox.records()) {
             self.transfers.extend(self.traffic.iter().enumerate().map(|(peer, traffic)| {
                 Transfer {
                     peer,
@@ -189,14 +197,14 @@ impl CollectiveTransport {
         self.transfers.extend(self.traffic.iter().enumerate().map(|(peer, traffic)| Transfer {
             peer,
             send: traffic.returns_out.of(self.memory.outbox.returns),
-            receive: traffic.returns_in.of(self.memory.inbox.returns),
+            receive: traffic.returns_in.of(self.memory.setup.inbox.returns),
         }));
         self.flush(stream, Phase::Returns)
     }
 
     /// Waits for the stream, but no longer than the deadline.
     pub fn wait(&self, stream: &Stream, phase: Phase) -> Result<()> {
-        let deadline = self.memory.wiring.deadline;
+        let deadline = self.memory.setup.deadline;
         lock(&self.communicator.library).wait(stream, Wait { deadline, phase })
     }
 
@@ -205,7 +213,7 @@ impl CollectiveTransport {
     }
 
     fn swap_cursors(&mut self, stream: &Stream, round: usize) -> Result<()> {
-        let (ours, theirs) = (self.memory.wiring.cursors, self.memory.their_cursors);
+        let (ours, theirs) = (self.memory.setup.plan.cursors, self.memory.their_cursors);
         self.transfers.extend((0..self.traffic.len()).map(|peer| {
             let bytes = size_of::<Cursor>();
             let span = |table: Address| Span { address: table.offset(peer * bytes), bytes };
@@ -223,7 +231,8 @@ impl CollectiveTransport {
     }
 
     fn measure_traffic(&mut self) -> Result<()> {
-        let (Memory { inbox, outbox, .. }, ranks) = (self.memory, self.traffic.len());
+        let (inbox, outbox, ranks) =
+            (self.memory.setup.inbox, self.memory.outbox, self.traffic.len());
         let [now, before] = &self.cursors;
         let asked = |index: usize| now[index].returns.wrapping_sub(before[index].returns) as usize;
         let mut last = Traffic::default();
@@ -250,7 +259,7 @@ impl CollectiveTransport {
     }
 
     fn flush(&mut self, stream: &Stream, phase: Phase) -> Result<()> {
-        let wait = Wait { deadline: self.memory.wiring.deadline, phase };
+        let wait = Wait { deadline: self.memory.setup.deadline, phase };
         // SAFETY: every span lies in the exchange's memory, and no two that receive overlap.
         let done =
             unsafe { lock(&self.communicator.library).all_to_all(stream, &self.transfers, wait) };

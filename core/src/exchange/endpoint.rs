@@ -126,7 +126,7 @@ impl Endpoint {
             let flag = parts.flags.offset(8 * rank).0;
             peers.push(Peer { flag, counts: parts.counts.0, ..parts.inbox.as_peer() });
         }
-        exchange.upload(exchange.memory.wiring.peers, &peers)?;
+        exchange.upload(exchange.memory.setup.peers, &peers)?;
         Ok(exchange)
     }
 }
@@ -146,7 +146,7 @@ impl Exchange {
         let Endpoint { mut exchange, address, .. } =
             Endpoint::allocate(stream, spec, communicator.rank())?;
         let collective = CollectiveTransport::new(communicator, &exchange.memory);
-        exchange.upload(exchange.memory.wiring.peers, collective.peers())?;
+        exchange.upload(exchange.memory.setup.peers, collective.peers())?;
         exchange.collective = Some(collective);
         let agreement = Agreement::new(&exchange.geometry, stream.backend().info().backend);
         let addresses = communicator.all_gather(stream, &address, spec.deadline)?;
@@ -158,12 +158,12 @@ impl Exchange {
 
     /// Zeroes the flags and the state, and waits, so that a peer that has our address may signal.
     fn initialize(&mut self) -> Result<()> {
-        let Memory { wiring, zeroed_bytes, staging, .. } = self.memory;
+        let Memory { setup, zeroed_bytes, staging, .. } = self.memory;
         self.workspace.fill_start(0, zeroed_bytes)?;
         if let Some(staging) = staging {
-            self.upload(staging.positions, &Vec::from_iter(0..wiring.max_tokens as u32))?;
+            self.upload(staging.positions, &Vec::from_iter(0..setup.limits.max_tokens as u32))?;
         }
-        self.upload(wiring.flags, &vec![0_u64; wiring.ranks])
+        self.upload(setup.signals.flags, &vec![0_u64; setup.ranks])
     }
 
     fn upload<T: bytemuck::Pod>(&self, to: Address, values: &[T]) -> Result<()> {

@@ -3,8 +3,8 @@
 use super::geometry::Geometry;
 use crate::DType;
 use crate::ops::{
-    ALIGNMENT, Address, BUCKET_BYTES, Cursor, Delivery, Matrix, Peer, Received, STATE_BYTES,
-    Wiring, header, report,
+    ALIGNMENT, Address, BUCKET_BYTES, Buckets, Capacities, Cursor, Delivery, Mailbox, Matrix, Peer,
+    PlanTables, RankSetup, Received, RowForm, STATE_BYTES, SentTables, Signals, header, report,
 };
 
 /// Room for any backend's sort, so that sizes do not depend on the backend.
@@ -60,23 +60,14 @@ impl Carver {
     }
 }
 
-/// Records, and the rows that answer them.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Mailbox {
-    pub headers: Matrix,
-    pub rows: Matrix,
-    pub scales: Option<Matrix>,
-    pub returns: Matrix,
-}
-
 impl Mailbox {
     /// The matrices that have a row for each record.
-    pub fn records(&self) -> impl Iterator<Item = Matrix> + use<> {
+    pub(super) fn records(&self) -> impl Iterator<Item = Matrix> + use<> {
         [self.headers, self.rows].into_iter().chain(self.scales)
     }
 
     /// The entry of a peer for which we write here. Only peer memory has flags and counts.
-    pub fn as_peer(&self) -> Peer {
+    pub(super) fn as_peer(&self) -> Peer {
         Peer {
             flag: 0,
             counts: 0,
@@ -121,12 +112,11 @@ pub(super) struct Staging {
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Memory {
-    pub wiring: Wiring,
+    pub setup: RankSetup,
     /// The start of the workspace that begins as zeros.
     pub zeroed_bytes: usize,
     pub sort_scratch: Address,
     pub staging: Option<Staging>,
-    pub inbox: Mailbox,
     pub outbox: Mailbox,
     /// Each peer's [`Cursor`] for us. They follow our own.
     pub their_cursors: Address,
@@ -159,57 +149,60 @@ impl Memory {
         let bucket_offsets = if shares_rows { work.words(buckets + 1) } else { sent_offsets };
         let zeroed_bytes = work.bytes;
 
-        let wiring = Wiring {
+        let setup = RankSetup {
             rank,
             ranks,
             slots,
-            max_tokens: spec.max_tokens,
             experts: geometry.experts,
-            owners: geometry.owners,
-            buckets,
-            counted,
-            count_words,
-            shares_rows,
-            by_token: spec.by_token,
-            reduces: geometry.reduces,
-            weighs_input: geometry.weighs_on_arrival(),
-            weights_applied: spec.weights_applied || spec.spec.weight_on_input,
-            round_rows: geometry.round_rows,
-            max_rounds: geometry.max_rounds,
             delivery,
-            token_returns: geometry.token_returns,
-            padded_returns: geometry.padded_returns,
-            send_records: match delivery {
-                Delivery::Direct => geometry.inbox_records,
-                _ => geometry.outbox_records,
-            },
             deadline: spec.deadline,
             peers: work.take(ranks * size_of::<Peer>()),
-            flags: arena.flags,
-            all_counts: arena.counts,
-            state,
-            plans,
-            poison,
-            waits,
-            report: bases.report,
-            cursors,
-            sent_counts,
-            sent_offsets,
-            slot_counts,
-            bucket_offsets,
-            sent_positions: work.words(assignments),
-            returned: work.words(assignments),
-            sizes,
-            starts,
-            headers: arena.inbox.headers,
-            inbox: arena.inbox.rows,
-            inbox_scales: arena.inbox.scales,
-            returns: arena.inbox.returns,
             received: received(&mut work, &mut rows, geometry, rank),
+            buckets: Buckets {
+                owners: geometry.owners,
+                count: buckets,
+                counted,
+                count_words,
+                are_slots: shares_rows,
+            },
+            form: RowForm {
+                by_token: spec.by_token,
+                reduces: geometry.reduces,
+                weighs_input: geometry.weighs_on_arrival(),
+                weights_applied: spec.weights_applied || spec.spec.weight_on_input,
+            },
+            limits: Capacities {
+                max_tokens: spec.max_tokens,
+                round_rows: geometry.round_rows,
+                max_rounds: geometry.max_rounds,
+                token_returns: geometry.token_returns,
+                padded_returns: geometry.padded_returns,
+                send_records: match delivery {
+                    Delivery::Direct => geometry.inbox_records,
+                    _ => geometry.outbox_records,
+                },
+            },
+            signals: Signals {
+                flags: arena.flags,
+                all_counts: arena.counts,
+                poison,
+                waits,
+                report: bases.report,
+            },
+            plan: PlanTables { state, buckets: plans, cursors, sizes, starts },
+            sent: SentTables {
+                counts: sent_counts,
+                offsets: sent_offsets,
+                slot_counts,
+                bucket_offsets,
+                positions: work.words(assignments),
+                returned: work.words(assignments),
+            },
+            inbox: arena.inbox,
         };
         let scales = spec.payload.quantized_as.and(spec.payload.scales);
         Self {
-            wiring,
+            setup,
             zeroed_bytes,
             sort_scratch: work.take(SORT_BYTES_PER_BUCKET * counted),
             staging: scales.map(|(dtype, cols)| Staging {
@@ -217,7 +210,6 @@ impl Memory {
                 rows: work.aligned(spec.payload.dtype, spec.max_tokens, spec.hidden),
                 scales: work.dense(dtype, spec.max_tokens, cols),
             }),
-            inbox: arena.inbox,
             outbox: work.mailbox(geometry, geometry.outbox_records, geometry.outbox_returns),
             their_cursors: cursors.offset(ranks * size_of::<Cursor>()),
             bytes: Allocations {

@@ -81,7 +81,7 @@ impl Exchange {
 
     /// This rank.
     pub fn rank(&self) -> usize {
-        self.memory.wiring.rank
+        self.memory.setup.rank
     }
 
     /// What was set up.

@@ -50,19 +50,19 @@ impl Exchange {
 
     /// Counts and numbers our rows by bucket.
     pub(super) unsafe fn count(&self, stream: &Stream, outgoing: &Outgoing) -> Result<()> {
-        let (wiring, &Outgoing { mut assignments, status, layer, .. }) =
-            (&self.memory.wiring, outgoing);
-        if wiring.by_token {
+        let (setup, &Outgoing { mut assignments, status, layer, .. }) =
+            (&self.memory.setup, outgoing);
+        if setup.form.by_token {
             // Nothing else needs `returned` until the first send.
-            let ids = Matrix { address: wiring.returned, dtype: DType::I32, ..assignments.ids };
+            let ids = Matrix { address: setup.sent.returned, dtype: DType::I32, ..assignments.ids };
             if ids.rows > 0 {
                 self.ops().find_ranks(
                     stream.raw,
-                    wiring,
+                    setup,
                     &RanksCall { assignments, layer, status },
                 )?;
             }
-            let (experts, local_experts) = (wiring.ranks, wiring.ranks);
+            let (experts, local_experts) = (setup.ranks, setup.ranks);
             assignments =
                 Assignments { ids, experts, identity_experts: 0, map: None, local_experts };
         }
@@ -70,18 +70,18 @@ impl Exchange {
             assignments,
             weights: None,
             layout: Layout::sorted(),
-            buckets: wiring.counted,
+            buckets: setup.buckets.counted,
             rows: assignments.ids.elements(),
             indices: None,
-            positions: Some(wiring.sent_positions),
-            offsets: Some(wiring.sent_offsets),
-            counts: Some(wiring.sent_counts),
+            positions: Some(setup.sent.positions),
+            offsets: Some(setup.sent.offsets),
+            counts: Some(setup.sent.counts),
             row_experts: None,
             block_experts: None,
             row_weights: None,
             total: None,
             replicas: layer.replicas,
-            stamp: Some(wiring.sent_counts.offset(4 * wiring.counted)),
+            stamp: Some(setup.sent.counts.offset(4 * setup.buckets.counted)),
             record: None,
             scratch: self.memory.sort_scratch,
             status,
@@ -114,7 +114,7 @@ impl Exchange {
         }
         if rows.rows > 0 {
             let call = SendCall { round, layer, assignments, weights, rows, scales };
-            self.ops().send(stream.raw, &self.memory.wiring, &call)?;
+            self.ops().send(stream.raw, &self.memory.setup, &call)?;
         }
         match &mut self.collective {
             Some(collective) => collective.carry_records(stream, round),
@@ -140,11 +140,11 @@ impl Exchange {
     }
 
     pub(super) unsafe fn receive(&self, stream: &Stream) -> Result<()> {
-        self.ops().receive(stream.raw, &self.memory.wiring, self.arrived())
+        self.ops().receive(stream.raw, &self.memory.setup, self.arrived())
     }
 
     pub(super) unsafe fn send_back(&mut self, stream: &Stream, round: usize) -> Result<()> {
-        self.ops().send_back(stream.raw, &self.memory.wiring, self.arrived())?;
+        self.ops().send_back(stream.raw, &self.memory.setup, self.arrived())?;
         match &mut self.collective {
             Some(collective) => collective.carry_returns(stream),
             None => self.handshake(
@@ -172,7 +172,7 @@ impl Exchange {
         }
         let call = Handshake { phase, blames: Some(self.rank()), ..QUIET };
         // SAFETY: abandoning touches only our state and our flags, and fits anywhere in the order.
-        let _ = unsafe { self.ops().handshake(stream.raw, &self.memory.wiring, &call) };
+        let _ = unsafe { self.ops().handshake(stream.raw, &self.memory.setup, &call) };
         self.barrier.fail();
     }
 
@@ -185,29 +185,29 @@ impl Exchange {
     }
 
     unsafe fn handshake(&mut self, stream: &Stream, call: Handshake) -> Result<()> {
-        let wiring = self.memory.wiring;
+        let setup = self.memory.setup;
         if !self.barrier.is_needed() {
-            return self.ops().handshake(stream.raw, &wiring, &call);
+            return self.ops().handshake(stream.raw, &setup, &call);
         }
         if call.signals {
             self.ops().handshake(
                 stream.raw,
-                &wiring,
+                &setup,
                 &Handshake { waits: false, plans: None, ..call },
             )?;
             self.barrier.announce(call.round, call.phase);
         }
         if call.waits {
-            let missing = self.barrier.wait(self.rank(), call.round, call.phase, wiring.deadline);
+            let missing = self.barrier.wait(self.rank(), call.round, call.phase, setup.deadline);
             if missing.is_some() {
                 self.ops().handshake(
                     stream.raw,
-                    &wiring,
+                    &setup,
                     &Handshake { phase: call.phase, blames: missing, ..QUIET },
                 )?;
                 self.barrier.fail();
             }
-            self.ops().handshake(stream.raw, &wiring, &Handshake { signals: false, ..call })?;
+            self.ops().handshake(stream.raw, &setup, &Handshake { signals: false, ..call })?;
         }
         Ok(())
     }

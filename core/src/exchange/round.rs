@@ -20,12 +20,12 @@ impl<'s, 'a> Round<'s, 'a> {
     ///
     /// In `indices` each row stands for a token of its own, with one id.
     pub fn batch(&mut self) -> Result<ExpertBatch<'_>> {
-        let (place, wiring) = (self.step.stream.place(), self.step.exchange().memory.wiring);
-        if wiring.by_token {
+        let (place, setup) = (self.step.stream.place(), self.step.exchange().memory.setup);
+        if setup.form.by_token {
             return Err(Error::invalid("exchange", "receives by token; use Round::tokens"));
         }
-        let Received { layout, input, output, .. } = wiring.received;
-        let (received, experts) = (&wiring.received, wiring.owners.of(wiring.rank).len());
+        let Received { layout, input, output, .. } = setup.received;
+        let (received, experts) = (&setup.received, setup.buckets.owners.of(setup.rank).len());
         let view = |matrix| View::at(matrix, place);
         let words = |address, len| view(Matrix::dense(address, DType::I32, 1, len));
         let index = RowIndex {
@@ -52,13 +52,13 @@ impl<'s, 'a> Round<'s, 'a> {
 
     /// The rows of an exchange [`by_token`](crate::ExchangeSpec::by_token), by source rank and token.
     pub fn tokens(&mut self) -> Result<TokenBatch<'_>> {
-        let (place, wiring) = (self.step.stream.place(), self.step.exchange().memory.wiring);
-        if !wiring.by_token {
+        let (place, setup) = (self.step.stream.place(), self.step.exchange().memory.setup);
+        if !setup.form.by_token {
             return Err(Error::invalid("exchange", "receives by expert; use Round::batch"));
         }
-        let (received, view) = (&wiring.received, |matrix| View::at(matrix, place));
+        let (received, view) = (&setup.received, |matrix| View::at(matrix, place));
         let slots =
-            |at: Address, dtype| view(Matrix::dense(at, dtype, received.input.rows, wiring.slots));
+            |at: Address, dtype| view(Matrix::dense(at, dtype, received.input.rows, setup.slots));
         Ok(TokenBatch {
             input: view(received.input),
             output: ViewMut::exclusive(view(received.output)),

@@ -7,8 +7,8 @@ use super::flags::{self, Backoff};
 use super::record::Entry;
 use super::shares::share_rows;
 use crate::ops::{
-    Address, BUCKET_BYTES, Cursor, Delivery, Handshake, LayerTables, MISPLACED, Peer, STATE_BYTES,
-    Wiring, report, stamp,
+    Address, BUCKET_BYTES, Buckets, Capacities, Cursor, Delivery, Handshake, LayerTables,
+    MISPLACED, Peer, RankSetup, STATE_BYTES, report, stamp,
 };
 use crate::{Arrangement, Phase};
 
@@ -45,7 +45,7 @@ const _: () = assert!(size_of::<State>() <= STATE_BYTES && size_of::<Plan>() == 
 
 /// One rank's own memory.
 pub(super) struct Rank<'a> {
-    wiring: &'a Wiring,
+    setup: &'a RankSetup,
     pub state: &'a mut State,
     pub plans: &'a mut [Plan],
     pub peers: &'a [Peer],
@@ -61,24 +61,24 @@ pub(super) struct Rank<'a> {
 impl<'a> Rank<'a> {
     /// # Safety
     ///
-    /// The wiring is of a live exchange on the host, whose other calls wait until this is dropped.
-    pub unsafe fn of(wiring: &'a Wiring) -> Self {
-        let own = wiring.owners.of(wiring.rank).len();
-        let slots = wiring.experts.of(wiring.ranks - 1).end;
-        let is_apart = wiring.by_token || wiring.shares_rows;
-        // SAFETY: these are apart, as large as the wiring says, and touched by no other rank.
+    /// The setup is of a live exchange on the host, whose other calls wait until this is dropped.
+    pub unsafe fn of(setup: &'a RankSetup) -> Self {
+        let own = setup.buckets.owners.of(setup.rank).len();
+        let slots = setup.experts.of(setup.ranks - 1).end;
+        let is_apart = setup.form.by_token || setup.buckets.are_slots;
+        // SAFETY: these are apart, as large as the rank's set-up says, and touched by no other rank.
         unsafe {
             Self {
-                wiring,
-                state: &mut *wiring.state.pointer(),
-                plans: wiring.plans.slice_mut(wiring.buckets),
-                peers: wiring.peers.slice(wiring.ranks),
-                sizes: wiring.sizes.slice_mut(own),
-                starts: wiring.starts.slice_mut(own + 1),
-                poison: &mut *wiring.poison.pointer(),
-                sent_offsets: wiring.sent_offsets.slice(wiring.counted + 1),
-                slot_counts: wiring.slot_counts.slice_mut(if is_apart { slots } else { 0 }),
-                report: wiring.report.slice(report::WAITS + wiring.ranks),
+                setup,
+                state: &mut *setup.plan.state.pointer(),
+                plans: setup.plan.buckets.slice_mut(setup.buckets.count),
+                peers: setup.peers.slice(setup.ranks),
+                sizes: setup.plan.sizes.slice_mut(own),
+                starts: setup.plan.starts.slice_mut(own + 1),
+                poison: &mut *setup.signals.poison.pointer(),
+                sent_offsets: setup.sent.offsets.slice(setup.buckets.counted + 1),
+                slot_counts: setup.sent.slot_counts.slice_mut(if is_apart { slots } else { 0 }),
+                report: setup.signals.report.slice(report::WAITS + setup.ranks),
             }
         }
     }
@@ -87,7 +87,7 @@ impl<'a> Rank<'a> {
         let is_counts = call.phase == Phase::Counts;
         let is_live = self.state.failure == 0;
         let meets = is_live
-            && self.wiring.delivery == Delivery::Direct
+            && self.setup.delivery == Delivery::Direct
             && (is_counts || call.round < self.state.rounds as usize);
         if let Some(culprit) = call.blames.filter(|_| is_live) {
             self.fail(flags::failure(culprit, call.phase));
@@ -123,12 +123,13 @@ impl<'a> Rank<'a> {
 
     /// Where a rank's counts for this step lie in a table.
     fn counts_of(&self, table: Address, rank: usize) -> Address {
-        let half = self.state.steps as usize % 2 * self.wiring.ranks;
-        table.offset((half + rank) * self.wiring.count_words * 4)
+        let half = self.state.steps as usize % 2 * self.setup.ranks;
+        table.offset((half + rank) * self.setup.buckets.count_words * 4)
     }
 
     fn post_counts(&self) {
-        let Wiring { rank, count_words, sent_counts, .. } = *self.wiring;
+        let RankSetup { rank, buckets, sent, .. } = *self.setup;
+        let (count_words, sent_counts) = (buckets.count_words, sent.counts);
         for peer in self.peers {
             let to = self.counts_of(Address(peer.counts), rank).pointer::<u32>();
             // SAFETY: only we write that row. The peer last read it two steps ago, before it sent
@@ -145,7 +146,7 @@ impl<'a> Rank<'a> {
 
     fn wait(&self, phase: Phase) -> Result<(), u64> {
         // SAFETY: as in `signal`.
-        let ours = unsafe { self.wiring.flags.slice::<AtomicU64>(self.wiring.ranks) };
+        let ours = unsafe { self.setup.signals.flags.slice::<AtomicU64>(self.setup.ranks) };
         let (mut backoff, mut is_interrupted) = (None, false);
         flags::wait(ours, self.state.epoch, phase, |late| {
             let backoff = backoff.get_or_insert_with(Backoff::start);
@@ -154,15 +155,15 @@ impl<'a> Rank<'a> {
                 self.report[report::WAITS + peer].fetch_add(ticks, Ordering::Relaxed);
             }
             is_interrupted = backoff.is_interrupted();
-            !is_interrupted && backoff.waited() < self.wiring.deadline
+            !is_interrupted && backoff.waited() < self.setup.deadline
         })
-        .map_err(|told| if is_interrupted { flags::failure(self.wiring.rank, phase) } else { told })
+        .map_err(|told| if is_interrupted { flags::failure(self.setup.rank, phase) } else { told })
     }
 
     fn fail(&mut self, failure: u64) {
         (self.state.failure, self.state.rounds, *self.poison) = (failure, 0, 1);
         self.report[report::FAILURE].store(failure, Ordering::Release);
-        if self.wiring.delivery == Delivery::Direct {
+        if self.setup.delivery == Delivery::Direct {
             self.signal(failure);
         }
     }
@@ -170,22 +171,27 @@ impl<'a> Rank<'a> {
     /// What a rank has posted for this step. It may be read once the counts have been waited for.
     fn posted(&self, rank: usize) -> &'a [u32] {
         // SAFETY: every peer has written this half, and leaves it until we signal twice more.
-        unsafe { self.counts_of(self.wiring.all_counts, rank).slice(self.wiring.count_words) }
+        unsafe {
+            self.counts_of(self.setup.signals.all_counts, rank)
+                .slice(self.setup.buckets.count_words)
+        }
     }
 
     fn misplaced_rank(&self) -> Option<usize> {
-        let first = self.wiring.counted + stamp::FINGERPRINT;
+        let first = self.setup.buckets.counted + stamp::FINGERPRINT;
         let fingerprint = |rank| self.posted(rank).get(first..first + 2);
         let expected = fingerprint(0)?;
-        (1..self.wiring.ranks).find(|&rank| fingerprint(rank) != Some(expected))
+        (1..self.setup.ranks).find(|&rank| fingerprint(rank) != Some(expected))
     }
 
     /// Finds each bucket's total, and the numbers that our rows have in it.
     fn number_rows(&mut self, layer: &LayerTables) {
-        let Wiring { rank, ranks, counted, count_words, buckets, shares_rows, .. } = *self.wiring;
+        let RankSetup { rank, ranks, buckets, .. } = *self.setup;
+        let Buckets { count: buckets, counted, count_words, are_slots: shares_rows, .. } = buckets;
         // SAFETY: as in `posted`.
-        let counts =
-            unsafe { self.counts_of(self.wiring.all_counts, 0).slice::<u32>(ranks * count_words) };
+        let counts = unsafe {
+            self.counts_of(self.setup.signals.all_counts, 0).slice::<u32>(ranks * count_words)
+        };
         let Some(replicas) = layer.replicas.filter(|_| shares_rows) else {
             for (bucket, plan) in self.plans.iter_mut().enumerate() {
                 let sum = |sources: std::ops::Range<usize>| {
@@ -201,7 +207,7 @@ impl<'a> Rank<'a> {
         };
         // SAFETY: the caller of the handshake vouches for the table, and the offsets are ours.
         let (table, offsets) = unsafe {
-            (Table::of(&replicas), self.wiring.bucket_offsets.slice_mut::<u32>(buckets + 1))
+            (Table::of(&replicas), self.setup.sent.bucket_offsets.slice_mut::<u32>(buckets + 1))
         };
         for expert in 0..counted {
             let (slots, turn) =
@@ -221,32 +227,33 @@ impl<'a> Rank<'a> {
     }
 
     fn record(&mut self, layer: &LayerTables) {
-        let (Some(record), wiring) = (&layer.record, self.wiring) else { return };
+        let (Some(record), setup) = (&layer.record, self.setup) else { return };
         self.state.first_token = u64::MAX;
         // SAFETY: the caller of the handshake vouches for the recorder and the table.
         unsafe {
             if self.state.rounds > 0
-                && let Some(mut entry) = Entry::begin(record, layer.tokens, wiring.slots)
+                && let Some(mut entry) = Entry::begin(record, layer.tokens, setup.slots)
             {
                 self.state.first_token = entry.first_token;
                 match &layer.replicas {
                     Some(table) => {
                         entry.add_slots(&Table::of(table), record.experts, 0, self.slot_counts)
                     }
-                    None if wiring.by_token => entry.add(0, self.slot_counts),
-                    None => entry.add(0, wiring.sent_counts.slice(wiring.counted)),
+                    None if setup.form.by_token => entry.add(0, self.slot_counts),
+                    None => entry.add(0, setup.sent.counts.slice(setup.buckets.counted)),
                 }
             }
         }
-        if wiring.by_token {
+        if setup.form.by_token {
             self.slot_counts.fill(0);
         }
     }
 
     /// Finds how many rounds the busiest rank needs.
     fn plan_step(&mut self) {
-        let Wiring { ranks, owners, round_rows, max_rounds, .. } = *self.wiring;
-        let is_masked = matches!(self.wiring.received.layout.arrangement, Arrangement::Masked(_));
+        let RankSetup { ranks, buckets: Buckets { owners, .. }, limits, .. } = *self.setup;
+        let Capacities { round_rows, max_rounds, .. } = limits;
+        let is_masked = matches!(self.setup.received.layout.arrangement, Arrangement::Masked(_));
         let mut peak = 0;
         for owner in 0..ranks {
             let mut start = 0_u32;
@@ -271,11 +278,14 @@ impl<'a> Rank<'a> {
     }
 
     fn plan_round(&mut self, round: usize) {
-        let Wiring { rank, ranks, owners, round_rows, delivery, max_tokens, .. } = *self.wiring;
+        let RankSetup { rank, ranks, buckets: Buckets { owners, .. }, delivery, .. } = *self.setup;
+        let Capacities { round_rows, max_tokens, .. } = self.setup.limits;
         let is_used = round < self.state.rounds as usize;
         // SAFETY: there is a cursor for each rank, and no other call runs.
         let (cursors, offsets) = unsafe {
-            let Wiring { cursors, bucket_offsets, buckets, .. } = *self.wiring;
+            let RankSetup { plan, sent, buckets, .. } = *self.setup;
+            let (cursors, bucket_offsets, buckets) =
+                (plan.cursors, sent.bucket_offsets, buckets.count);
             (cursors.slice_mut::<Cursor>(ranks), bucket_offsets.slice::<u32>(buckets + 1))
         };
         for (owner, cursor) in cursors.iter_mut().enumerate() {
@@ -293,7 +303,7 @@ impl<'a> Rank<'a> {
                     (self.sizes[local], self.starts[local]) = (size, row);
                 }
                 record = record.wrapping_add(size);
-                row = row.wrapping_add(match self.wiring.received.layout.arrangement {
+                row = row.wrapping_add(match self.setup.received.layout.arrangement {
                     Arrangement::Blocks(block) => (size as usize).next_multiple_of(block) as u32,
                     Arrangement::Masked(max_rows) => max_rows as u32,
                 });

@@ -6,7 +6,7 @@ use super::handshake::Rank;
 use super::send::{MAX_SLOTS, NONE};
 use super::{HostRows, Mover};
 use crate::Arrangement;
-use crate::ops::{Address, Matrix, Peer, Wiring, header};
+use crate::ops::{Address, Matrix, Peer, RankSetup, header};
 use crate::reference::Cells;
 
 /// A record that has arrived.
@@ -19,9 +19,9 @@ struct Record<'a> {
 
 impl Record<'_> {
     /// Its rows of the layout, each with its weight.
-    fn rows(&self, wiring: &Wiring) -> impl Iterator<Item = (usize, f32)> {
-        let rows = if wiring.by_token { &self.words[header::ROW..][..1] } else { self.targets };
-        let limit = wiring.received.input.rows;
+    fn rows(&self, setup: &RankSetup) -> impl Iterator<Item = (usize, f32)> {
+        let rows = if setup.form.by_token { &self.words[header::ROW..][..1] } else { self.targets };
+        let limit = setup.received.input.rows;
         let weighted = rows.iter().zip(self.weights);
         weighted
             .map(|(&row, &bits)| (row as usize, f32::from_bits(bits)))
@@ -32,48 +32,49 @@ impl Record<'_> {
 /// Calls `visit` for each record in the inbox but the holes, from any thread.
 unsafe fn for_each_record(
     rows: &impl HostRows,
-    wiring: &Wiring,
+    setup: &RankSetup,
     arrived: Option<usize>,
     visit: impl Fn(Record<'_>, &dyn Mover) + Sync,
 ) {
     // SAFETY: the caller's promise.
-    let live = unsafe { Rank::of(wiring) }.state.live as usize;
-    let records = if live == 0 { 0 } else { arrived.unwrap_or(live).min(wiring.headers.rows) };
-    rows.share(records, wiring.inbox.row_bytes(), &|indices, mover| {
+    let live = unsafe { Rank::of(setup) }.state.live as usize;
+    let records = if live == 0 { 0 } else { arrived.unwrap_or(live).min(setup.inbox.headers.rows) };
+    rows.share(records, setup.inbox.rows.row_bytes(), &|indices, mover| {
         for index in indices {
             // SAFETY: the header is in the inbox, which no peer writes until we next signal.
-            let words = unsafe { wiring.headers.row(index).slice::<u32>(wiring.headers.cols) };
-            let (targets, weights) = words[header::TARGETS..].split_at(wiring.slots);
-            if (words[header::SOURCE] as usize) < wiring.ranks {
+            let words =
+                unsafe { setup.inbox.headers.row(index).slice::<u32>(setup.inbox.headers.cols) };
+            let (targets, weights) = words[header::TARGETS..].split_at(setup.slots);
+            if (words[header::SOURCE] as usize) < setup.ranks {
                 visit(Record { index, words, targets, weights }, mover);
             }
         }
     });
 }
 
-pub(super) unsafe fn receive(rows: &impl HostRows, wiring: &Wiring, arrived: Option<usize>) {
-    let (received, slots) = (&wiring.received, wiring.slots);
+pub(super) unsafe fn receive(rows: &impl HostRows, setup: &RankSetup, arrived: Option<usize>) {
+    let (received, slots) = (&setup.received, setup.slots);
     // SAFETY: the caller's promise. Each row of the layout is one record's alone.
     unsafe {
-        write_index(wiring);
-        for_each_record(rows, wiring, arrived, |record, mover| {
+        write_index(setup);
+        for_each_record(rows, setup, arrived, |record, mover| {
             let (mut to, mut copies) = ([Address(0); MAX_SLOTS], 0);
-            for (row, weight) in record.rows(wiring) {
-                if wiring.by_token {
+            for (row, weight) in record.rows(setup) {
+                if setup.form.by_token {
                     let ours = |table: Address| table.offset(4 * row * slots).slice_mut(slots);
                     ours(received.experts).copy_from_slice(record.targets);
                     ours(received.weights).copy_from_slice(record.weights);
                 } else {
                     received.weights.offset(4 * row).pointer::<f32>().write(weight);
                 }
-                if let Some((from, to)) = wiring.inbox_scales.zip(received.scales) {
+                if let Some((from, to)) = setup.inbox.scales.zip(received.scales) {
                     for col in 0..from.cols {
                         let (i, j) = if received.column_major { (col, row) } else { (row, col) };
                         Cells::of(to).set_integer(i, j, Cells::of(from).integer(record.index, col));
                     }
                 }
-                if wiring.weighs_input {
-                    let (from, to) = (Cells::of(wiring.inbox), Cells::of(received.input));
+                if setup.form.weighs_input {
+                    let (from, to) = (Cells::of(setup.inbox.rows), Cells::of(received.input));
                     for col in 0..to.cols() {
                         to.set_float(row, col, from.float(record.index, col) * weight);
                     }
@@ -82,18 +83,22 @@ pub(super) unsafe fn receive(rows: &impl HostRows, wiring: &Wiring, arrived: Opt
                     copies += 1;
                 }
             }
-            mover.copy_row(wiring.inbox.row(record.index), &to[..copies], wiring.inbox.row_bytes());
+            mover.copy_row(
+                setup.inbox.rows.row(record.index),
+                &to[..copies],
+                setup.inbox.rows.row_bytes(),
+            );
         });
     }
 }
 
 /// Writes all of the index that follows from the counts, and pads what the last round filled.
-unsafe fn write_index(wiring: &Wiring) {
-    let (received, rows) = (&wiring.received, wiring.received.input.rows);
-    let width = if wiring.by_token { wiring.slots } else { 1 };
+unsafe fn write_index(setup: &RankSetup) {
+    let (received, rows) = (&setup.received, setup.received.input.rows);
+    let width = if setup.form.by_token { setup.slots } else { 1 };
     // SAFETY: the caller's promise.
-    let Rank { state, sizes, starts, .. } = unsafe { Rank::of(wiring) };
-    // SAFETY: each array is as long as the wiring says, and is borrowed once.
+    let Rank { state, sizes, starts, .. } = unsafe { Rank::of(setup) };
+    // SAFETY: each array is as long as the rank's set-up says, and is borrowed once.
     let words = |address: Option<Address>, len| unsafe {
         address.map_or(&mut [][..], |address| address.slice_mut::<u32>(len))
     };
@@ -108,7 +113,7 @@ unsafe fn write_index(wiring: &Wiring) {
     experts.fill(NONE);
     indices.fill(received.padding());
     words(Some(received.weights), used * width).fill(0);
-    if wiring.by_token {
+    if setup.form.by_token {
         return;
     }
 
@@ -124,26 +129,27 @@ unsafe fn write_index(wiring: &Wiring) {
     }
 }
 
-pub(super) unsafe fn send_back(rows: &impl HostRows, wiring: &Wiring, arrived: Option<usize>) {
-    let output = wiring.received.output;
+pub(super) unsafe fn send_back(rows: &impl HostRows, setup: &RankSetup, arrived: Option<usize>) {
+    let output = setup.received.output;
     // SAFETY: the caller's promise. Each return row is one record's alone, and its rank has
     // finished the last step's sum, since it has sent us rows since.
     unsafe {
-        let peers = wiring.peers.slice::<Peer>(wiring.ranks);
-        for_each_record(rows, wiring, arrived, |record, mover| {
+        let peers = setup.peers.slice::<Peer>(setup.ranks);
+        for_each_record(rows, setup, arrived, |record, mover| {
             let peer = &peers[record.words[header::SOURCE] as usize];
             let home = |index: usize| {
                 let row =
                     record.words[header::HOME].wrapping_sub(peer.first_return) as usize + index;
-                let returns = Matrix { address: Address(peer.returns), ..wiring.returns };
+                let returns = Matrix { address: Address(peer.returns), ..setup.inbox.returns };
                 (row < peer.return_rows as usize).then(|| returns.row(row))
             };
             let (mut terms, mut count) = ([(0.0, Address(0)); MAX_SLOTS], 0);
-            for (row, weight) in record.rows(wiring) {
-                terms[count] = (if wiring.weights_applied { 1.0 } else { weight }, output.row(row));
+            for (row, weight) in record.rows(setup) {
+                terms[count] =
+                    (if setup.form.weights_applied { 1.0 } else { weight }, output.row(row));
                 count += 1;
             }
-            if wiring.reduces && !wiring.by_token {
+            if setup.form.reduces && !setup.form.by_token {
                 if let Some(to) = home(0) {
                     mover.sum_rows(&terms[..count], to, output.dtype, output.cols);
                 }

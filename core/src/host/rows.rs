@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::{handshake, inbox, send};
-use crate::ops::{Address, AllToAll, Handshake, RanksCall, RawStream, SendCall, Wiring};
+use crate::ops::{Address, AllToAll, Handshake, RankSetup, RanksCall, RawStream, SendCall};
 use crate::reference::Cells;
 use crate::{DType, Result};
 
@@ -55,38 +55,43 @@ impl<T: HostRows> AllToAll for T {
         1_000_000_000
     }
 
-    unsafe fn find_ranks(&self, _: RawStream, wiring: &Wiring, call: &RanksCall) -> Result<()> {
+    unsafe fn find_ranks(&self, _: RawStream, setup: &RankSetup, call: &RanksCall) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { send::find_ranks(wiring, call) };
+        unsafe { send::find_ranks(setup, call) };
         Ok(())
     }
 
-    unsafe fn handshake(&self, _: RawStream, wiring: &Wiring, call: &Handshake) -> Result<()> {
+    unsafe fn handshake(&self, _: RawStream, setup: &RankSetup, call: &Handshake) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { handshake::Rank::of(wiring) }.handshake(call);
+        unsafe { handshake::Rank::of(setup) }.handshake(call);
         Ok(())
     }
 
-    unsafe fn send(&self, _: RawStream, wiring: &Wiring, call: &SendCall) -> Result<()> {
+    unsafe fn send(&self, _: RawStream, setup: &RankSetup, call: &SendCall) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { send::send(self, wiring, call) };
+        unsafe { send::send(self, setup, call) };
         Ok(())
     }
 
-    unsafe fn receive(&self, _: RawStream, wiring: &Wiring, arrived: Option<usize>) -> Result<()> {
+    unsafe fn receive(
+        &self,
+        _: RawStream,
+        setup: &RankSetup,
+        arrived: Option<usize>,
+    ) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { inbox::receive(self, wiring, arrived) };
+        unsafe { inbox::receive(self, setup, arrived) };
         Ok(())
     }
 
     unsafe fn send_back(
         &self,
         _: RawStream,
-        wiring: &Wiring,
+        setup: &RankSetup,
         arrived: Option<usize>,
     ) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { inbox::send_back(self, wiring, arrived) };
+        unsafe { inbox::send_back(self, setup, arrived) };
         Ok(())
     }
 }

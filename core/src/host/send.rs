@@ -9,7 +9,7 @@ use super::{HostRows, Mover, Table};
 use crate::Faults;
 use crate::limits::{MAX_SHARED_EXPERTS, MAX_TOP_K};
 use crate::ops::{
-    Address, Cursor, Delivery, Matrix, Peer, RanksCall, SendCall, Wiring, header, stamp,
+    Address, Cursor, Delivery, Matrix, Peer, RankSetup, RanksCall, SendCall, header, stamp,
 };
 use crate::reference::{Target, Targets};
 
@@ -23,37 +23,37 @@ fn expert_of(targets: &Targets, token: usize, slot: usize, faults: &mut Faults) 
     }
 }
 
-fn own_turn(wiring: &Wiring) -> *mut u32 {
-    wiring.sent_counts.offset(4 * (wiring.counted + stamp::OWN_TURN)).pointer()
+fn own_turn(setup: &RankSetup) -> *mut u32 {
+    setup.sent.counts.offset(4 * (setup.buckets.counted + stamp::OWN_TURN)).pointer()
 }
 
 /// # Safety
 ///
 /// The contract of [`crate::ops`], as for the other functions here.
-pub(super) unsafe fn find_ranks(wiring: &Wiring, call: &RanksCall) {
+pub(super) unsafe fn find_ranks(setup: &RankSetup, call: &RanksCall) {
     let ids = call.assignments.ids;
     // SAFETY: the caller's promise.
     let (targets, ranks, table, Rank { slot_counts, .. }) = unsafe {
         (
             Targets::of(call.assignments),
-            wiring.returned.slice_mut::<u32>(ids.elements()),
+            setup.sent.returned.slice_mut::<u32>(ids.elements()),
             call.layer.replicas.map(|table| Table::of(&table)),
-            Rank::of(wiring),
+            Rank::of(setup),
         )
     };
     let turn = table.as_ref().map(Table::next_turn);
     // SAFETY: with a placement the stamp is there, and it is ours.
-    turn.inspect(|&turn| unsafe { own_turn(wiring).write(turn) });
+    turn.inspect(|&turn| unsafe { own_turn(setup).write(turn) });
     let mut faults = Faults::NONE;
     for (token, ranks) in ranks.chunks_mut(ids.cols).enumerate() {
         for slot in 0..ids.cols {
             let place = expert_of(&targets, token, slot, &mut faults).map(|expert| {
                 let chooser = table.as_ref().zip(turn);
                 chooser
-                    .map_or(expert, |(table, turn)| table.choose(expert, token + wiring.rank, turn))
+                    .map_or(expert, |(table, turn)| table.choose(expert, token + setup.rank, turn))
             });
             place.filter(|_| call.layer.record.is_some()).inspect(|&place| slot_counts[place] += 1);
-            let rank = place.map_or(NONE, |place| wiring.experts.owner(place) as u32);
+            let rank = place.map_or(NONE, |place| setup.experts.owner(place) as u32);
             ranks[slot] = if ranks[..slot].contains(&rank) { NONE } else { rank };
         }
     }
@@ -73,7 +73,7 @@ struct Trip {
 }
 
 struct Sender<'a> {
-    wiring: &'a Wiring,
+    setup: &'a RankSetup,
     call: &'a SendCall,
     plans: &'a [Plan],
     peers: &'a [Peer],
@@ -86,9 +86,9 @@ struct Sender<'a> {
     slot_counts: &'a [u32],
 }
 
-pub(super) unsafe fn send(rows: &impl HostRows, wiring: &Wiring, call: &SendCall) {
+pub(super) unsafe fn send(rows: &impl HostRows, setup: &RankSetup, call: &SendCall) {
     // SAFETY: the caller's promise.
-    let Rank { state, plans, peers, sent_offsets, slot_counts, .. } = unsafe { Rank::of(wiring) };
+    let Rank { state, plans, peers, sent_offsets, slot_counts, .. } = unsafe { Rank::of(setup) };
     if call.round >= state.rounds as usize {
         return;
     }
@@ -97,15 +97,15 @@ pub(super) unsafe fn send(rows: &impl HostRows, wiring: &Wiring, call: &SendCall
     let (targets, positions, weights) = unsafe {
         (
             Targets::of(call.assignments),
-            wiring.sent_positions.slice(count),
+            setup.sent.positions.slice(count),
             call.weights.slice(count),
         )
     };
     // SAFETY: the caller's promise.
     let replicas =
-        call.layer.replicas.map(|it| unsafe { (Table::of(&it), own_turn(wiring).read()) });
+        call.layer.replicas.map(|it| unsafe { (Table::of(&it), own_turn(setup).read()) });
     let sender = Sender {
-        wiring,
+        setup,
         call,
         plans,
         peers,
@@ -131,7 +131,7 @@ pub(super) unsafe fn send(rows: &impl HostRows, wiring: &Wiring, call: &SendCall
     }
     rows.share(
         call.rows.rows,
-        call.rows.row_bytes() * wiring.slots.min(wiring.ranks),
+        call.rows.row_bytes() * setup.slots.min(setup.ranks),
         &|tokens, mover| {
             // SAFETY: each token is sent by one thread, and the plan keeps all ranks' records apart.
             tokens.for_each(|token| unsafe { sender.send(mover, token) });
@@ -143,8 +143,8 @@ impl Sender<'_> {
     /// The slot of `expert` that takes an assignment.
     fn slot_of(&self, index: usize, expert: usize) -> usize {
         let Some((table, turn)) = &self.replicas else { return expert };
-        if self.wiring.by_token {
-            return table.choose(expert, index / self.wiring.slots + self.wiring.rank, *turn);
+        if self.setup.form.by_token {
+            return table.choose(expert, index / self.setup.slots + self.setup.rank, *turn);
         }
         let (slots, mut end) = (table.slots_of(expert), self.sent_offsets[expert]);
         let holds = |&&slot: &&u32| {
@@ -156,30 +156,29 @@ impl Sender<'_> {
 
     /// Lists a token's routed slots, in order.
     fn trips<'t>(&self, token: usize, trips: &'t mut [Trip]) -> &'t mut [Trip] {
-        let wiring = self.wiring;
+        let setup = self.setup;
         let mut count = 0;
-        for slot in 0..wiring.slots {
+        for slot in 0..setup.slots {
             let Some(expert) = expert_of(&self.targets, token, slot, &mut Faults::default()) else {
                 continue;
             };
-            let place = self.slot_of(token * wiring.slots + slot, expert);
-            let rank = wiring.experts.owner(place);
-            let plan = self.plans[if wiring.by_token { rank } else { place }];
-            let number =
-                self.positions[token * wiring.slots + slot].wrapping_add(plan.number_shift);
+            let place = self.slot_of(token * setup.slots + slot, expert);
+            let rank = setup.experts.owner(place);
+            let plan = self.plans[if setup.form.by_token { rank } else { place }];
+            let number = self.positions[token * setup.slots + slot].wrapping_add(plan.number_shift);
             let row = number.wrapping_add(plan.row_shift);
             let mut trip = Trip {
                 rank,
-                round: plan.start.wrapping_add(number) as usize / wiring.round_rows,
+                round: plan.start.wrapping_add(number) as usize / setup.limits.round_rows,
                 slot,
                 record: number.wrapping_add(plan.record_shift),
                 row,
                 target: row,
             };
-            if wiring.by_token {
+            if setup.form.by_token {
                 // Only the token's first slot on a rank was counted.
                 let first = trips[..count].iter().find(|first| first.rank == rank);
-                let target = (place - wiring.experts.of(rank).start) as u32;
+                let target = (place - setup.experts.of(rank).start) as u32;
                 trip = Trip { slot, target, ..*first.unwrap_or(&trip) };
             }
             trips[count] = trip;
@@ -189,7 +188,7 @@ impl Sender<'_> {
     }
 
     unsafe fn send(&self, mover: &dyn Mover, token: usize) {
-        let (wiring, call) = (self.wiring, self.call);
+        let (setup, call) = (self.setup, self.call);
         let mut trips = [Trip::default(); MAX_SLOTS];
         let trips = self.trips(token, &mut trips);
         let mut routed_slots = [0; MAX_SLOTS];
@@ -197,7 +196,7 @@ impl Sender<'_> {
         trips.sort_unstable_by_key(|trip| (trip.rank, trip.round, trip.slot));
         // SAFETY: these words are this token's alone.
         let returned =
-            unsafe { wiring.returned.offset(4 * token * wiring.slots).slice_mut(wiring.slots) };
+            unsafe { setup.sent.returned.offset(4 * token * setup.slots).slice_mut(setup.slots) };
         if call.round == 0 {
             returned.fill(NONE);
         }
@@ -207,21 +206,21 @@ impl Sender<'_> {
         let mut returns_before = 0;
         for record in trips.chunk_by(|a, b| (a.rank, a.round) == (b.rank, b.round)) {
             let (first, before) = (record[0], returns_before);
-            let returns = if wiring.reduces { 1 } else { record.len() };
+            let returns = if setup.form.reduces { 1 } else { record.len() };
             returns_before += returns;
             if first.round != call.round {
                 continue;
             }
-            let (place, home, return_row) = match wiring.delivery {
+            let (place, home, return_row) = match setup.delivery {
                 Delivery::Direct => {
-                    let home = (token * wiring.token_returns + before) as u32;
+                    let home = (token * setup.limits.token_returns + before) as u32;
                     (first.record, home, home)
                 }
                 _ => self.take_from_cursor(first.rank, returns as u32),
             };
             // Partial sums take the token's routed slots in turn, which adds them in rank order.
             for (index, trip) in record[..returns].iter().enumerate() {
-                let slot = if wiring.reduces { routed_slots[before] } else { trip.slot };
+                let slot = if setup.form.reduces { routed_slots[before] } else { trip.slot };
                 returned[slot] = return_row + index as u32;
             }
             // SAFETY: the caller's promise.
@@ -229,8 +228,8 @@ impl Sender<'_> {
                 let (peer, place) = (&self.peers[first.rank], place as usize);
                 let at =
                     |address, like: Matrix| Matrix { address: Address(address), ..like }.row(place);
-                to[copies] = at(peer.rows, wiring.inbox);
-                scales_to[copies] = at(peer.scales, wiring.inbox_scales.unwrap_or(wiring.inbox));
+                to[copies] = at(peer.rows, setup.inbox.rows);
+                scales_to[copies] = at(peer.scales, setup.inbox.scales.unwrap_or(setup.inbox.rows));
                 copies += 1;
             }
         }
@@ -245,38 +244,38 @@ impl Sender<'_> {
 
     /// A place in the outbox, a home, and the return row that the home stands for.
     fn take_from_cursor(&self, rank: usize, returns: u32) -> (u32, u32, u32) {
-        let cursor = self.wiring.cursors.offset(rank * size_of::<Cursor>());
+        let cursor = self.setup.plan.cursors.offset(rank * size_of::<Cursor>());
         // SAFETY: the word is ours, and only accessed atomically while we send.
         let word = |offset| unsafe { AtomicU32::from_ptr(cursor.offset(offset).pointer()) };
         let start = word(offset_of!(Cursor, start)).load(Ordering::Relaxed);
         let record = word(offset_of!(Cursor, records)).fetch_add(1, Ordering::Relaxed);
         let home = word(offset_of!(Cursor, returns)).fetch_add(returns, Ordering::Relaxed);
-        (start + record, home, start * self.wiring.padded_returns as u32 + home)
+        (start + record, home, start * self.setup.limits.padded_returns as u32 + home)
     }
 
     /// Writes a record's header and marks its holes. Returns whether the place exists.
     unsafe fn write_headers(&self, token: usize, record: &[Trip], place: u32, home: u32) -> bool {
-        let wiring = self.wiring;
+        let setup = self.setup;
         let headers =
-            Matrix { address: Address(self.peers[record[0].rank].headers), ..wiring.headers };
+            Matrix { address: Address(self.peers[record[0].rank].headers), ..setup.inbox.headers };
         let header_at = |place: u32| {
-            let exists = (place as usize) < wiring.send_records;
+            let exists = (place as usize) < setup.limits.send_records;
             // SAFETY: the place is within the peer's inbox, and this token's alone.
             exists.then(|| unsafe { headers.row(place as usize).slice_mut::<u32>(headers.cols) })
         };
-        if wiring.delivery == Delivery::Direct && !wiring.by_token {
+        if setup.delivery == Delivery::Direct && !setup.form.by_token {
             let holes = record[1..].iter().filter_map(|trip| header_at(trip.record));
             holes.for_each(|hole| hole[header::SOURCE] = NONE);
         }
         let Some(words) = header_at(place) else { return false };
-        (words[header::SOURCE], words[header::HOME]) = (wiring.rank as u32, home);
+        (words[header::SOURCE], words[header::HOME]) = (setup.rank as u32, home);
         words[header::ROW] = record[0].row;
-        let (targets, weights) = words[header::TARGETS..].split_at_mut(wiring.slots);
+        let (targets, weights) = words[header::TARGETS..].split_at_mut(setup.slots);
         targets.fill(NONE);
         weights.fill(0);
         for trip in record {
             targets[trip.slot] = trip.target;
-            weights[trip.slot] = self.weights[token * wiring.slots + trip.slot];
+            weights[trip.slot] = self.weights[token * setup.slots + trip.slot];
         }
         true
     }

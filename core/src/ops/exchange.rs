@@ -18,14 +18,23 @@ pub trait AllToAll {
 
     /// Writes to `returned` each slot's rank if it is its token's first there, else −1. While the
     /// recorder is on, it also adds to `slot_counts`.
-    unsafe fn find_ranks(&self, stream: RawStream, wiring: &Wiring, call: &RanksCall)
-    -> Result<()>;
+    unsafe fn find_ranks(
+        &self,
+        stream: RawStream,
+        setup: &RankSetup,
+        call: &RanksCall,
+    ) -> Result<()>;
 
     /// Signals, waits or both, and plans what the wait allows.
-    unsafe fn handshake(&self, stream: RawStream, wiring: &Wiring, call: &Handshake) -> Result<()>;
+    unsafe fn handshake(
+        &self,
+        stream: RawStream,
+        setup: &RankSetup,
+        call: &Handshake,
+    ) -> Result<()>;
 
     /// Writes the records of one round, for at least one token.
-    unsafe fn send(&self, stream: RawStream, wiring: &Wiring, call: &SendCall) -> Result<()>;
+    unsafe fn send(&self, stream: RawStream, setup: &RankSetup, call: &SendCall) -> Result<()>;
 
     /// Copies the records that have arrived into the layout, and writes its index.
     ///
@@ -33,7 +42,7 @@ pub trait AllToAll {
     unsafe fn receive(
         &self,
         stream: RawStream,
-        wiring: &Wiring,
+        setup: &RankSetup,
         records: Option<usize>,
     ) -> Result<()>;
 
@@ -41,7 +50,7 @@ pub trait AllToAll {
     unsafe fn send_back(
         &self,
         stream: RawStream,
-        wiring: &Wiring,
+        setup: &RankSetup,
         records: Option<usize>,
     ) -> Result<()>;
 }
@@ -131,7 +140,7 @@ pub const BUCKET_BYTES: usize = 20;
 pub struct Peer {
     /// Our u64 flag there.
     pub flag: u64,
-    /// Its [`Wiring::all_counts`].
+    /// Its [`Signals::all_counts`].
     pub counts: u64,
     /// Headers of records.
     pub headers: u64,
@@ -139,7 +148,7 @@ pub struct Peer {
     pub rows: u64,
     /// Scales of records, likewise.
     pub scales: u64,
-    /// Its return row `first_return`. Rows have the stride of [`Wiring::returns`].
+    /// Its return row `first_return`. Rows have the stride of [`Mailbox::returns`].
     pub returns: u64,
     /// The first return row that we can write.
     pub first_return: u32,
@@ -159,29 +168,60 @@ pub struct Cursor {
     pub start: u32,
 }
 
-/// What never changes about one rank's exchange. Addresses hold u32 unless they say otherwise.
+/// What never changes about one rank's exchange. Addresses in its parts hold u32
+/// unless they say otherwise.
 #[derive(Clone, Copy, Debug)]
-pub struct Wiring {
+pub struct RankSetup {
     /// This rank.
     pub rank: usize,
     /// W.
     pub ranks: usize,
     /// S.
     pub slots: usize,
-    /// The most tokens that a rank sends.
-    pub max_tokens: usize,
     /// Who has which expert slots.
     pub experts: Split,
+    /// How records travel. Only [`Delivery::Direct`] has flags.
+    pub delivery: Delivery,
+    /// The longest wait.
+    pub deadline: Duration,
+    /// A [`Peer`] for each rank. The table is ours, so it is trusted.
+    pub peers: Address,
+    /// What the experts see.
+    pub received: Received,
+    /// What rows are numbered by.
+    pub buckets: Buckets,
+    /// What a record becomes here, and what answers it.
+    pub form: RowForm,
+    /// How much fits.
+    pub limits: Capacities,
+    /// What ranks tell each other, and their hosts.
+    pub signals: Signals,
+    /// The plan of the current step.
+    pub plan: PlanTables,
+    /// Our own rows of the current step.
+    pub sent: SentTables,
+    /// What peers write here.
+    pub inbox: Mailbox,
+}
+
+/// What rows are numbered by.
+#[derive(Clone, Copy, Debug)]
+pub struct Buckets {
     /// Who has which buckets.
     pub owners: Split,
     /// B.
-    pub buckets: usize,
+    pub count: usize,
     /// C, what the local sort counts by: experts, or ranks if rows arrive by token.
     pub counted: usize,
     /// Words that a rank posts: its counts, and with a placement its [`stamp`](super::stamp).
     pub count_words: usize,
     /// Whether the buckets are slots, among which each expert's rows are shared.
-    pub shares_rows: bool,
+    pub are_slots: bool,
+}
+
+/// What a record becomes here, and what answers it.
+#[derive(Clone, Copy, Debug)]
+pub struct RowForm {
     /// Whether a record is one row here, instead of one for each of its slots.
     pub by_token: bool,
     /// Whether a record has one return row, instead of one for each of its slots.
@@ -190,66 +230,83 @@ pub struct Wiring {
     pub weighs_input: bool,
     /// Whether outputs count with weight 1 when they are reduced.
     pub weights_applied: bool,
+}
+
+/// How much fits.
+#[derive(Clone, Copy, Debug)]
+pub struct Capacities {
+    /// The most tokens that a rank sends.
+    pub max_tokens: usize,
     /// Rows in a round: for a rank, or for an expert of a masked layout.
     pub round_rows: usize,
     /// The most rounds of a step.
     pub max_rounds: usize,
-    /// How records travel. Only [`Delivery::Direct`] has flags.
-    pub delivery: Delivery,
     /// With direct delivery, a token's return rows.
     pub token_returns: usize,
     /// Return rows for each record of a padded run; otherwise 1.
     pub padded_returns: usize,
     /// Records that a peer's inbox, or our outbox, holds.
     pub send_records: usize,
-    /// The longest wait.
-    pub deadline: Duration,
+}
 
-    /// A [`Peer`] for each rank. The table is ours, so it is trusted.
-    pub peers: Address,
+/// What ranks tell each other, and their hosts.
+#[derive(Clone, Copy, Debug)]
+pub struct Signals {
     /// u64 \[W\]: each peer's flag.
     pub flags: Address,
     /// [2, W, count_words], by the parity of the step: what each rank sends. Without flags, only half 0.
     pub all_counts: Address,
-    /// [`STATE_BYTES`].
-    pub state: Address,
-    /// [`BUCKET_BYTES`] for each bucket.
-    pub plans: Address,
     /// One word: not 0 while the step has failed.
     pub poison: Address,
     /// u64 \[W\]: the device's copy of the report's waits.
     pub waits: Address,
     /// The [`report`].
     pub report: Address,
+}
+
+/// The plan of the current step.
+#[derive(Clone, Copy, Debug)]
+pub struct PlanTables {
+    /// [`STATE_BYTES`].
+    pub state: Address,
+    /// [`BUCKET_BYTES`] for each bucket.
+    pub buckets: Address,
     /// A [`Cursor`] for each rank.
     pub cursors: Address,
+    /// This rank's buckets' rows in this round.
+    pub sizes: Address,
+    /// Their first rows, and then the padded total.
+    pub starts: Address,
+}
+
+/// Our own rows of the current step.
+#[derive(Clone, Copy, Debug)]
+pub struct SentTables {
     /// \[count_words\], from the local sort.
-    pub sent_counts: Address,
+    pub counts: Address,
     /// [C + 1], from the local sort.
-    pub sent_offsets: Address,
+    pub offsets: Address,
     /// Our rows for each expert slot. By token it is zero unless they await recording.
     pub slot_counts: Address,
     /// [B + 1]: our rows for the buckets before each.
     pub bucket_offsets: Address,
     /// [T, S], from the local sort.
-    pub sent_positions: Address,
+    pub positions: Address,
     /// [T, S]: the return row that the final sum takes for each slot, or −1.
     pub returned: Address,
-    /// This rank's buckets' rows in this round.
-    pub sizes: Address,
-    /// Their first rows, and then the padded total.
-    pub starts: Address,
+}
 
-    /// The inbox's headers: u32 [records, 3 + 2·S].
+/// Records, and the rows that answer them.
+#[derive(Clone, Copy, Debug)]
+pub struct Mailbox {
+    /// The records' headers: u32 [records, 3 + 2·S].
     pub headers: Matrix,
-    /// The inbox's rows.
-    pub inbox: Matrix,
-    /// The inbox's scales, if there are any.
-    pub inbox_scales: Option<Matrix>,
+    /// Their rows.
+    pub rows: Matrix,
+    /// Their scales, if there are any.
+    pub scales: Option<Matrix>,
     /// Float: where our tokens' outputs come back.
     pub returns: Matrix,
-    /// What the experts see.
-    pub received: Received,
 }
 
 /// One round's rows on their rank. M is the rows of the layout.

@@ -22,7 +22,8 @@ MO_INLINE Target target_of_id(const Assignments& a, u32 id, u32* status) {
 }
 
 MO_INLINE Target target_of(const Assignments& a, u32 index, u32* status) {
-    return target_of_id(a, in_range(load_integer(a.ids, index), a.experts + a.identity_experts, status, BAD_ID), status);
+    const u32 id = in_range(load_integer(a.ids, index), a.experts + a.identity_experts, status, BAD_ID);
+    return target_of_id(a, id, status);
 }
 
 }  // namespace mo

@@ -19,104 +19,108 @@ namespace mo {
 // Only the device knows how many they are, so it is here that a few rows are cut finely.
 template <class Visit>
 MO_INLINE void for_each_record(const InboxArgs& a, Visit visit) {
-    const Wiring& w = a.wiring;
-    const u32 live = w.state->live;
-    const u32 records = lesser(live && a.records != NONE ? a.records : live, w.headers.count);
+    const RankSetup& s = a.setup;
+    const u32 live = s.plan.state->live;
+    const u32 records = lesser(live && a.records != NONE ? a.records : live, s.inbox.headers.count);
     if (records == 0) return;
     const u32 waves = grid_threads() / LANES, passes = divide_up(a.columns, a.pass * LANES);
     const u32 span = divide_up(passes, lesser(greater(waves / records, 1), passes)) * a.pass * LANES;
     const u32 pieces = divide_up(a.columns, span);
     const Share share = wave_share({waves / pieces, pieces, span}, a.columns);
     for (u32 record = share.first_row; record < records; record += share.step) {
-        const u32* header = reinterpret_cast<const u32*>(row_at(w.headers, record));
-        if (header[HEADER_SOURCE] < w.ranks) visit(record, header, share);
+        const u32* header = reinterpret_cast<const u32*>(row_at(s.inbox.headers, record));
+        if (header[HEADER_SOURCE] < s.ranks) visit(record, header, share);
     }
 }
 
-MO_INLINE u32 rows_of_record(const Wiring& w) { return w.by_token ? 1 : w.slots; }
+MO_INLINE u32 rows_of_record(const RankSetup& s) { return s.form.by_token ? 1 : s.slots; }
 
 // One of a record's rows in the layout, or NONE.
 MO_INLINE u32 row_of(const InboxArgs& a, const u32* header, u32 i) {
-    const u32 row = header[a.wiring.by_token ? HEADER_ROW : HEADER_TARGETS + i];
+    const u32 row = header[a.setup.form.by_token ? HEADER_ROW : HEADER_TARGETS + i];
     return row < a.index.rows ? row : NONE;
 }
 
-MO_INLINE u32 weight_of(const Wiring& w, const u32* header, u32 slot) { return header[HEADER_TARGETS + w.slots + slot]; }
+MO_INLINE u32 weight_of(const RankSetup& s, const u32* header, u32 slot) {
+    return header[HEADER_TARGETS + s.slots + slot];
+}
 
 // The last bucket that starts at or before a row.
-MO_INLINE u32 bucket_at(const Wiring& w, u32 row) {
+MO_INLINE u32 bucket_at(const RankSetup& s, u32 row) {
     u32 low = 0;
-    for (u32 high = own_buckets(w); high - low > 1;) {
+    for (u32 high = own_buckets(s); high - low > 1;) {
         const u32 middle = (low + high) / 2;
-        (w.starts[middle] <= row ? low : high) = middle;
+        (s.plan.starts[middle] <= row ? low : high) = middle;
     }
     return low;
 }
 
 MO_INLINE void index_record(const InboxArgs& a, const u32* header) {
-    const Wiring& w = a.wiring;
-    for (u32 slot = wave_lane(); slot < w.slots; slot += LANES) {
+    const RankSetup& s = a.setup;
+    for (u32 slot = wave_lane(); slot < s.slots; slot += LANES) {
         const u32 row = row_of(a, header, slot);
         if (row == NONE) continue;
-        if (w.by_token) {
-            a.token_ids[u64(row) * w.slots + slot] = header[HEADER_TARGETS + slot];
-            a.token_weights[u64(row) * w.slots + slot] = weight_of(w, header, slot);
+        if (s.form.by_token) {
+            a.token_ids[u64(row) * s.slots + slot] = header[HEADER_TARGETS + slot];
+            a.token_weights[u64(row) * s.slots + slot] = weight_of(s, header, slot);
         } else {
-            write_row(a.index, row, row, bucket_at(w, row), weight_of(w, header, slot));
+            write_row(a.index, row, row, bucket_at(s, row), weight_of(s, header, slot));
         }
     }
 }
 
 // All of the index but the live rows, as far as the last round filled it.
 MO_INLINE void index_padding(const InboxArgs& a) {
-    const Wiring& w = a.wiring;
-    const u32 own = own_buckets(w), total = w.starts[own], extent = w.state->extent;
+    const RankSetup& s = a.setup;
+    const u32 own = own_buckets(s), total = s.plan.starts[own], extent = s.plan.state->extent;
     if (total > a.index.rows) return;  // only a peer that breaks the protocol can cause it
-    finish_index(a.index, own, w.sizes, w.starts, lesser(extent, a.index.rows), [](u32 bucket) { return bucket; });
-    const u64 end = w.by_token ? u64(lesser(extent, a.index.rows)) * w.slots : 0;
-    for (u64 i = u64(total) * w.slots + thread_in_grid(); i < end; i += grid_threads()) {
+    finish_index(a.index, own, s.plan.sizes, s.plan.starts, lesser(extent, a.index.rows),
+                 [](u32 bucket) { return bucket; });
+    const u64 end = s.form.by_token ? u64(lesser(extent, a.index.rows)) * s.slots : 0;
+    for (u64 i = u64(total) * s.slots + thread_in_grid(); i < end; i += grid_threads()) {
         a.token_ids[i] = NONE;
         a.token_weights[i] = 0;
     }
     if (thread_in_grid() == 0) {
         a.total[0] = total;
         a.total[1] = a.index.rows;
-        w.state->clean_rows = a.index.rows - total;
+        s.plan.state->clean_rows = a.index.rows - total;
     }
 }
 
 MO_INLINE void receive(const InboxArgs& a) {
-    const Wiring& w = a.wiring;
+    const RankSetup& s = a.setup;
     index_padding(a);
     for_each_record(a, [&](u32 record, const u32* header, const Share& share) {
         const auto row_at_slot = [&](u32 i) { return row_of(a, header, i); };
-        const auto weight_at_slot = [&](u32 i) { return a.weighs_rows ? as_f32(weight_of(w, header, i)) : 1.0f; };
-        const Places places = list_places(a.rows, rows_of_record(w), row_at_slot, weight_at_slot);
-        copy_to_rows(row_at(w.inbox, record), places, a.rows.dtype, share, a.columns, a.is_wide, a.weighs_rows);
+        const auto weight_at_slot = [&](u32 i) { return a.weighs_rows ? as_f32(weight_of(s, header, i)) : 1.0f; };
+        const Places places = list_places(a.rows, rows_of_record(s), row_at_slot, weight_at_slot);
+        copy_to_rows(row_at(s.inbox.rows, record), places, a.rows.dtype, share, a.columns, a.is_wide, a.weighs_rows);
         if (share.begin != 0) return;
         index_record(afresh(a), header);
-        if (a.scales.columns) carry_scales(row_at(w.inbox_scales, record), a.scales, places);
+        if (a.scales.columns) carry_scales(row_at(s.inbox.scales, record), a.scales, places);
     });
 }
 
 MO_INLINE void send_back(const InboxArgs& a) {
-    const Wiring& w = a.wiring;
-    Term* terms = wave_list<Term>(w.slots);
+    const RankSetup& s = a.setup;
+    Term* terms = wave_list<Term>(s.slots);
     for_each_record(a, [&](u32, const u32* header, const Share& share) {
-        const u32 count = fill_list(terms, rows_of_record(w), [&](u32 i) {
+        const u32 count = fill_list(terms, rows_of_record(s), [&](u32 i) {
             const u32 row = row_of(a, header, i);
-            return row == NONE ? Term{} : term_of(a.rows, row, a.weighs_rows ? as_f32(weight_of(w, header, i)) : 1.0f);
+            return row == NONE ? Term{} : term_of(a.rows, row, a.weighs_rows ? as_f32(weight_of(s, header, i)) : 1.0f);
         });
-        const Peer& peer = w.peers[header[HEADER_SOURCE]];
+        const Peer& peer = s.peers[header[HEADER_SOURCE]];
         const u32 home = header[HEADER_HOME] - peer.first_return, returns = a.sums ? 1 : count;
         if (u64(home) + returns > peer.return_rows) return;
-        u8* to = peer_row(peer.returns, w.returns, home);
+        u8* to = peer_row(peer.returns, s.inbox.returns, home);
         if (a.sums) return add_terms(a.is_wide, {terms, count, a.rows.dtype, 0.0f}, share, a.columns, to, a.rows.dtype);
-        MO_NO_UNROLL for (u32 i = 0; i < count; ++i, to += w.returns.stride) {
-            spread(a.is_wide, global_bytes(terms[i].address), share.begin, share.end, 1, [&](u32) { return address_of(to); });
+        MO_NO_UNROLL for (u32 i = 0; i < count; ++i, to += s.inbox.returns.stride) {
+            spread(a.is_wide, global_bytes(terms[i].address), share.begin, share.end, 1,
+                   [&](u32) { return address_of(to); });
         }
     });
-    if (has_flags(w)) fence_system();
+    if (has_flags(s)) fence_system();
 }
 
 }  // namespace mo

@@ -15,12 +15,14 @@ MO_INLINE u32 owner_of(const Split& split, u32 item) {
     return item < in_larger ? item / (split.each + 1) : split.larger + (item - in_larger) / split.each;
 }
 
-MO_INLINE u32 own_buckets(const Wiring& w) { return first_of(w.owners, w.rank + 1) - first_of(w.owners, w.rank); }
+MO_INLINE u32 own_buckets(const RankSetup& s) {
+    return first_of(s.buckets.owners, s.rank + 1) - first_of(s.buckets.owners, s.rank);
+}
 
 // A row of a peer's matrix that is laid out like ours.
 MO_INLINE u8* peer_row(u64 address, const Rows& like, u32 row) { return global_bytes(address + row * like.stride); }
 
 // Whether other devices wait on what this one writes.
-MO_INLINE bool has_flags(const Wiring& w) { return w.delivery == DIRECT; }
+MO_INLINE bool has_flags(const RankSetup& s) { return s.delivery == DIRECT; }
 
 }  // namespace mo

@@ -17,28 +17,28 @@
 namespace mo {
 
 // By token a replica is chosen before anything is counted, so it follows from the token alone.
-MO_INLINE u32 slot_by_token(const Wiring& w, const ReplicaTable& table, u32 index, u32 expert, u32 turn) {
-    return table.words ? choose_slot(replicas_of(table, expert), index / w.slots + w.rank, turn) : expert;
+MO_INLINE u32 slot_by_token(const RankSetup& s, const ReplicaTable& table, u32 index, u32 expert, u32 turn) {
+    return table.words ? choose_slot(replicas_of(table, expert), index / s.slots + s.rank, turn) : expert;
 }
 
 MO_INLINE void find_ranks(const RanksArgs& a) {
-    const Wiring& w = a.wiring;
+    const RankSetup& s = a.setup;
     const u32 turn = a.replicas.words ? a.replicas.words[STAMP_TURN] : 0;
-    if (a.replicas.words && thread_in_grid() == 0) w.sent_counts[w.counted + STAMP_OWN_TURN] = turn;
+    if (a.replicas.words && thread_in_grid() == 0) s.sent.counts[s.buckets.counted + STAMP_OWN_TURN] = turn;
     const auto slot_of = [&](u32 index, u32* status) {
         const u32 expert = target_of(a.assignments, index, status).global;
-        return expert == NONE ? NONE : slot_by_token(w, a.replicas, index, expert, turn);
+        return expert == NONE ? NONE : slot_by_token(s, a.replicas, index, expert, turn);
     };
-    const auto rank_of = [&](u32 slot) { return slot == NONE ? NONE : owner_of(w.experts, slot); };
+    const auto rank_of = [&](u32 slot) { return slot == NONE ? NONE : owner_of(s.experts, slot); };
     const bool records = is_recording(a.record);
     for (u32 index = thread_in_grid(); index < a.count; index += grid_threads()) {
         const u32 slot = slot_of(index, a.status);
-        if (records && slot != NONE) atomic_add_global(w.slot_counts + slot, 1);
+        if (records && slot != NONE) atomic_add_global(s.sent.slot_counts + slot, 1);
         u32 rank = rank_of(slot);
-        for (u32 earlier = index - index % w.slots; earlier < index; ++earlier) {
+        for (u32 earlier = index - index % s.slots; earlier < index; ++earlier) {
             if (rank_of(slot_of(earlier, nullptr)) == rank) rank = NONE;
         }
-        w.returned[index] = rank;
+        s.sent.returned[index] = rank;
     }
 }
 
@@ -54,8 +54,8 @@ static_assert(sizeof(Destination) == DESTINATION_BYTES, "the launch plans size s
 
 // Runs `work(slot)` for each of a token's slots that has an expert, and then lets the wave see it.
 template <class Work>
-MO_INLINE void for_each_destination(const Wiring& w, const Destination* list, Work work) {
-    for (u32 slot = wave_lane(); slot < w.slots; slot += LANES) {
+MO_INLINE void for_each_destination(const RankSetup& s, const Destination* list, Work work) {
+    for (u32 slot = wave_lane(); slot < s.slots; slot += LANES) {
         if (list[slot].rank != NONE) work(slot);
     }
     sync_wave();
@@ -63,150 +63,155 @@ MO_INLINE void for_each_destination(const Wiring& w, const Destination* list, Wo
 
 // The expert slot that takes an assignment, or NONE.
 MO_INLINE u32 expert_slot(const SendArgs& a, u32 index) {
-    const Wiring& w = a.wiring;
+    const RankSetup& s = a.setup;
     const u32 expert = target_of(a.assignments, index, nullptr).global;
     if (expert == NONE || !a.replicas.words) return expert;
-    if (w.by_token) return slot_by_token(w, a.replicas, index, expert, w.sent_counts[w.counted + STAMP_OWN_TURN]);
+    if (s.form.by_token) {
+        return slot_by_token(s, a.replicas, index, expert, s.sent.counts[s.buckets.counted + STAMP_OWN_TURN]);
+    }
     const Replicas replicas = replicas_of(a.replicas, expert);
-    u32 number = w.sent_positions[index] - w.sent_offsets[expert], replica = 0;
-    while (replica + 1 < replicas.count && number >= w.slot_counts[replicas.slots[replica]]) {
-        number -= w.slot_counts[replicas.slots[replica++]];
+    u32 number = s.sent.positions[index] - s.sent.offsets[expert], replica = 0;
+    while (replica + 1 < replicas.count && number >= s.sent.slot_counts[replicas.slots[replica]]) {
+        number -= s.sent.slot_counts[replicas.slots[replica++]];
     }
     return replicas.slots[replica];
 }
 
 MO_INLINE Destination destination_of(const SendArgs& a, u32 index, u32 expert) {
-    const Wiring& w = a.wiring;
+    const RankSetup& s = a.setup;
     Destination to = {nullptr, NONE, NONE, 0, 0, 0, NONE, 0, 0};
     if (expert == NONE) return to;
-    to.rank = owner_of(w.experts, expert);
-    const BucketPlan plan = w.plans[w.by_token ? to.rank : expert];
-    const u32 number = w.sent_positions[index] + plan.number_shift;
-    to.round = (plan.start + number) / w.round_rows;
+    to.rank = owner_of(s.experts, expert);
+    const BucketPlan plan = s.plan.buckets[s.form.by_token ? to.rank : expert];
+    const u32 number = s.sent.positions[index] + plan.number_shift;
+    to.round = (plan.start + number) / s.limits.round_rows;
     to.record = number + plan.record_shift;
     to.row = number + plan.row_shift;
-    to.target = w.by_token ? expert - first_of(w.experts, to.rank) : to.row;
+    to.target = s.form.by_token ? expert - first_of(s.experts, to.rank) : to.row;
     return to;
 }
 
 // Finds where a record goes, and which of our return rows will answer it. These follow one another
 // by rank and round.
 MO_INLINE void place_record(const SendArgs& a, u32 token, Destination* list, u32 slot, bool writes_index) {
-    const Wiring& w = a.wiring;
+    const RankSetup& s = a.setup;
     Destination& to = list[slot];
     u32 before = 0, returns = 0;
-    for (u32 other = 0; other < w.slots; ++other) {
+    for (u32 other = 0; other < s.slots; ++other) {
         const u32 leader = list[other].leader;
-        if (leader == NONE || (w.reduces && leader != other)) continue;
+        if (leader == NONE || (s.form.reduces && leader != other)) continue;
         const u32 rank = list[leader].rank;
         before += rank < to.rank || (rank == to.rank && list[leader].round < to.round);
         returns += leader == slot;
     }
-    to.return_row = to.home = token * w.token_returns + before;
-    if (!has_flags(w)) {
-        Cursor* cursor = w.cursors + to.rank;
+    to.return_row = to.home = token * s.limits.token_returns + before;
+    if (!has_flags(s)) {
+        Cursor* cursor = s.plan.cursors + to.rank;
         to.record = cursor->start + atomic_add_global(&cursor->records, 1);
         to.home = atomic_add_global(&cursor->returns, returns);
-        to.return_row = cursor->start * w.padded_returns + to.home;
+        to.return_row = cursor->start * s.limits.padded_returns + to.home;
     }
-    if (to.record < w.send_records) to.row_to = peer_row(w.peers[to.rank].rows, w.inbox, to.record);
+    if (to.record < s.limits.send_records) to.row_to = peer_row(s.peers[to.rank].rows, s.inbox.rows, to.record);
     if (!writes_index) return;
 
     // Partial sums take the token's routed slots in turn, which adds them in rank order.
-    for (u32 other = 0, seen = 0; other < w.slots; ++other) {
+    for (u32 other = 0, seen = 0; other < s.slots; ++other) {
         const u32 leader = list[other].leader;
-        if (w.reduces ? leader == NONE : leader != slot) continue;
-        if (!w.reduces || seen == before) w.returned[token * w.slots + other] = to.return_row + (w.reduces ? 0 : seen);
+        if (s.form.reduces ? leader == NONE : leader != slot) continue;
+        if (!s.form.reduces || seen == before) {
+            s.sent.returned[token * s.slots + other] = to.return_row + (s.form.reduces ? 0 : seen);
+        }
         seen += 1;
     }
 }
 
 MO_INLINE void list_destinations(const SendArgs& a, u32 token, Destination* list, bool writes_index) {
-    const Wiring& w = a.wiring;
+    const RankSetup& s = a.setup;
     sync_wave();  // the last token's may still be in use
-    for (u32 slot = wave_lane(); slot < w.slots; slot += LANES) {
-        const u32 index = token * w.slots + slot, expert = expert_slot(afresh(a), index);
+    for (u32 slot = wave_lane(); slot < s.slots; slot += LANES) {
+        const u32 index = token * s.slots + slot, expert = expert_slot(afresh(a), index);
         list[slot] = destination_of(afresh(a), index, expert);
-        if (writes_index && a.round == 0) w.returned[index] = NONE;
+        if (writes_index && a.round == 0) s.sent.returned[index] = NONE;
         if (writes_index && records_ids(afresh(a).record)) record_id(afresh(a).record, a.assignments, index, expert);
     }
     sync_wave();
-    for_each_destination(w, list, [&](u32 slot) {
+    for_each_destination(s, list, [&](u32 slot) {
         // By token only the first slot on a rank was counted, so the others' rounds mean nothing.
         u32 leader = 0;
-        while (list[leader].rank != list[slot].rank || (!w.by_token && list[leader].round != list[slot].round)) {
+        while (list[leader].rank != list[slot].rank || (!s.form.by_token && list[leader].round != list[slot].round)) {
             leader += 1;
         }
         list[slot].leader = leader;
     });
-    for_each_destination(w, list, [&](u32 slot) {
+    for_each_destination(s, list, [&](u32 slot) {
         if (list[slot].leader == slot && list[slot].round == a.round) place_record(a, token, list, slot, writes_index);
     });
 }
 
 MO_INLINE u32 header_word(const SendArgs& a, u32 token, const Destination* list, u32 leader, u32 word) {
-    const Wiring& w = a.wiring;
-    if (word == HEADER_SOURCE) return w.rank;
+    const RankSetup& s = a.setup;
+    if (word == HEADER_SOURCE) return s.rank;
     if (word == HEADER_HOME) return list[leader].home;
     if (word == HEADER_ROW) return list[leader].row;
-    const u32 slot = (word - HEADER_TARGETS) % w.slots;
+    const u32 slot = (word - HEADER_TARGETS) % s.slots;
     const bool is_member = list[slot].leader == leader;
-    if (word < HEADER_TARGETS + w.slots) return is_member ? list[slot].target : NONE;
-    return is_member ? a.weights[token * w.slots + slot] : 0;
+    if (word < HEADER_TARGETS + s.slots) return is_member ? list[slot].target : NONE;
+    return is_member ? a.weights[token * s.slots + slot] : 0;
 }
 
 MO_INLINE void write_headers(const SendArgs& a, u32 token, const Destination* list) {
-    const Wiring& w = a.wiring;
-    for (u32 slot = 0; slot < w.slots; ++slot) {
+    const RankSetup& s = a.setup;
+    for (u32 slot = 0; slot < s.slots; ++slot) {
         const Destination& to = list[slot];
-        const bool is_hole = has_flags(w) && !w.by_token && to.round == a.round && to.record < w.send_records;
+        const bool is_hole =
+            has_flags(s) && !s.form.by_token && to.round == a.round && to.record < s.limits.send_records;
         if (!to.row_to && !is_hole) continue;
-        u8* header = peer_row(w.peers[to.rank].headers, w.headers, to.record);
+        u8* header = peer_row(s.peers[to.rank].headers, s.inbox.headers, to.record);
         if (!to.row_to) {
             if (wave_lane() == 0) store(header, HEADER_SOURCE, NONE);
             continue;
         }
-        for (u32 word = wave_lane(); word < HEADER_TARGETS + 2 * w.slots; word += LANES) {
+        for (u32 word = wave_lane(); word < HEADER_TARGETS + 2 * s.slots; word += LANES) {
             store(header, word, header_word(a, token, list, slot, word));
         }
     }
 }
 
 MO_INLINE void send_scales(const SendArgs& a, u32 token, const Destination* list) {
-    const Wiring& w = a.wiring;
+    const RankSetup& s = a.setup;
     const auto scales_to = [&](u32 slot) {
         const Destination& to = list[slot];
-        return to.row_to ? address_of(peer_row(w.peers[to.rank].scales, w.inbox_scales, to.record)) : 0;
+        return to.row_to ? address_of(peer_row(s.peers[to.rank].scales, s.inbox.scales, to.record)) : 0;
     };
     if (a.scales_are_words) {
-        spread_units<u32>(row_at(a.scales, token), 0, a.scale_bytes, w.slots, scales_to);
+        spread_units<u32>(row_at(a.scales, token), 0, a.scale_bytes, s.slots, scales_to);
     } else {
-        spread_units<u8>(row_at(a.scales, token), 0, a.scale_bytes, w.slots, scales_to);
+        spread_units<u8>(row_at(a.scales, token), 0, a.scale_bytes, s.slots, scales_to);
     }
 }
 
 // Whether the token has a slot in this round. If not, it need not even be read.
-MO_INLINE bool travels_in(u32 round, const Wiring& w, const Destination* list) {
+MO_INLINE bool travels_in(u32 round, const RankSetup& s, const Destination* list) {
     bool travels = false;
-    MO_NO_UNROLL for (u32 slot = wave_lane(); slot < w.slots; slot += LANES) travels |= list[slot].round == round;
+    MO_NO_UNROLL for (u32 slot = wave_lane(); slot < s.slots; slot += LANES) travels |= list[slot].round == round;
     return wave_ballot(travels) != 0;
 }
 
 MO_INLINE void send(const SendArgs& a) {
-    const Wiring& w = a.wiring;
-    if (a.round >= w.state->rounds) return;
+    const RankSetup& s = a.setup;
+    if (a.round >= s.plan.state->rounds) return;
     const Share share = wave_share(a.tiling, a.row_bytes);
-    Destination* list = reinterpret_cast<Destination*>(shared_memory()) + wave_in_block() * w.slots;
+    Destination* list = reinterpret_cast<Destination*>(shared_memory()) + wave_in_block() * s.slots;
     for (u32 token = share.first_row; token < a.rows.count; token += share.step) {
         list_destinations(afresh(a), token, list, share.begin == 0);
-        if (!travels_in(a.round, w, list)) continue;
-        spread(a.is_wide, row_at(a.rows, token), share.begin, share.end, w.slots,
+        if (!travels_in(a.round, s, list)) continue;
+        spread(a.is_wide, row_at(a.rows, token), share.begin, share.end, s.slots,
                [&](u32 slot) { return address_of(list[slot].row_to); });
         if (share.begin != 0) continue;
         write_headers(afresh(a), token, list);
         if (a.scale_bytes) send_scales(afresh(a), token, list);
     }
-    if (has_flags(w)) fence_system();
+    if (has_flags(s)) fence_system();
 }
 
 }  // namespace mo

@@ -60,7 +60,8 @@ MO_INLINE void fold_sums(float (&sums)[2 * TILE_ROWS]) {
 // Lane l gets the product of input row l / 8 and weight row l / 4 mod 2.
 MO_INLINE float multiply_tile(const Pair& pair, const Rows& input, u32 first_row, u32 rows, u32 length) {
     static_assert(TILE_ROWS == 4, "the tree hands eight sums to 32 lanes");
-    const u64 addresses = address_of(pair.rows[0]) | address_of(pair.rows[1]) | address_of(input.address) | input.stride;
+    const u64 addresses =
+        address_of(pair.rows[0]) | address_of(pair.rows[1]) | address_of(input.address) | input.stride;
     float sums[2 * TILE_ROWS] = {};
     if (addresses % 16 == 0 && length % 8 == 0) {
         accumulate<true>(pair, input, first_row, rows, length, sums);

@@ -68,7 +68,8 @@ struct Others {
 MO_INLINE Others counts_of_others(const SortArgs& a, u32 key) {
     constexpr u32 DEPTH = 8;
     Others others = {};
-    MO_NO_UNROLL for (u32 first = thread_index() & (a.readers - 1); first < a.sorting_blocks; first += DEPTH * a.readers) {
+    const u32 reader = thread_index() & (a.readers - 1);
+    MO_NO_UNROLL for (u32 first = reader; first < a.sorting_blocks; first += DEPTH * a.readers) {
         u32 counted[DEPTH];
         MO_UNROLL for (u32 j = 0; j < DEPTH; ++j) {
             counted[j] = a.block_counts[lesser(first + j * a.readers, a.sorting_blocks - 1) * a.keys + key];

@@ -56,50 +56,78 @@ twins! {
         row_shift: u32,
     }
 
-    struct Wiring {
-        peers: Pointer<Peer>,
-        flags: Pointer<u64>,
-        all_counts: Pointer<u32>,
-        state: Pointer<ExchangeState>,
-        plans: Pointer<BucketPlan>,
-        poison: Pointer<u32>,
-        waits: Pointer<u64>,
-        report: Pointer<u64>,
-        cursors: Pointer<Cursor>,
-        sent_counts: Pointer<u32>,
-        sent_offsets: Pointer<u32>,
-        slot_counts: Pointer<u32>,
-        bucket_offsets: Pointer<u32>,
-        sent_positions: Pointer<u32>,
-        returned: Pointer<u32>,
-        sizes: Pointer<u32>,
-        starts: Pointer<u32>,
-        headers: Rows,
-        inbox: Rows,
-        inbox_scales: Rows,
-        returns: Rows,
-        experts: Split,
+    struct Buckets {
         owners: Split,
-        rank: u32,
-        ranks: u32,
-        slots: u32,
-        buckets: u32,
+        count: u32,
         counted: u32,
         count_words: u32,
+        are_slots: bool,
+    }
+
+    struct RowForm {
+        by_token: bool,
+        reduces: bool,
+    }
+
+    struct Capacities {
         max_tokens: u32,
         round_rows: u32,
         max_rounds: u32,
         token_returns: u32,
         padded_returns: u32,
         send_records: u32,
+    }
+
+    struct Signals {
+        flags: Pointer<u64>,
+        all_counts: Pointer<u32>,
+        poison: Pointer<u32>,
+        waits: Pointer<u64>,
+        report: Pointer<u64>,
+    }
+
+    struct PlanTables {
+        state: Pointer<ExchangeState>,
+        buckets: Pointer<BucketPlan>,
+        cursors: Pointer<Cursor>,
+        sizes: Pointer<u32>,
+        starts: Pointer<u32>,
+    }
+
+    struct SentTables {
+        counts: Pointer<u32>,
+        offsets: Pointer<u32>,
+        slot_counts: Pointer<u32>,
+        bucket_offsets: Pointer<u32>,
+        positions: Pointer<u32>,
+        returned: Pointer<u32>,
+    }
+
+    struct Mailbox {
+        headers: Rows,
+        rows: Rows,
+        scales: Rows,
+        returns: Rows,
+    }
+
+    struct RankSetup {
+        signals: Signals,
+        plan: PlanTables,
+        sent: SentTables,
+        inbox: Mailbox,
+        peers: Pointer<Peer>,
+        experts: Split,
+        rank: u32,
+        ranks: u32,
+        slots: u32,
         delivery: u32,
-        by_token: bool,
-        reduces: bool,
-        shares_rows: bool,
+        buckets: Buckets,
+        limits: Capacities,
+        form: RowForm,
     }
 
     struct RanksArgs {
-        wiring: Wiring,
+        setup: RankSetup,
         assignments: Assignments,
         replicas: ReplicaTable,
         record: Record,
@@ -108,7 +136,7 @@ twins! {
     }
 
     struct HandshakeArgs {
-        wiring: Wiring,
+        setup: RankSetup,
         index: RowIndex,
         replicas: ReplicaTable,
         record: Record,
@@ -124,7 +152,7 @@ twins! {
     }
 
     struct SendArgs {
-        wiring: Wiring,
+        setup: RankSetup,
         assignments: Assignments,
         replicas: ReplicaTable,
         record: Record,
@@ -140,7 +168,7 @@ twins! {
     }
 
     struct InboxArgs {
-        wiring: Wiring,
+        setup: RankSetup,
         index: RowIndex,
         /// The experts' inputs, or their outputs.
         rows: Rows,
@@ -173,48 +201,59 @@ impl From<ops::Split> for Split {
     }
 }
 
-impl From<&ops::Wiring> for Wiring {
-    fn from(wiring: &ops::Wiring) -> Self {
+impl From<&ops::RankSetup> for RankSetup {
+    fn from(setup: &ops::RankSetup) -> Self {
         Self {
-            peers: wiring.peers.into(),
-            flags: wiring.flags.into(),
-            all_counts: wiring.all_counts.into(),
-            state: wiring.state.into(),
-            plans: wiring.plans.into(),
-            poison: wiring.poison.into(),
-            waits: wiring.waits.into(),
-            report: wiring.report.into(),
-            cursors: wiring.cursors.into(),
-            sent_counts: wiring.sent_counts.into(),
-            sent_offsets: wiring.sent_offsets.into(),
-            slot_counts: wiring.slot_counts.into(),
-            bucket_offsets: wiring.bucket_offsets.into(),
-            sent_positions: wiring.sent_positions.into(),
-            returned: wiring.returned.into(),
-            sizes: wiring.sizes.into(),
-            starts: wiring.starts.into(),
-            headers: wiring.headers.into(),
-            inbox: wiring.inbox.into(),
-            inbox_scales: wiring.inbox_scales.into(),
-            returns: wiring.returns.into(),
-            experts: wiring.experts.into(),
-            owners: wiring.owners.into(),
-            rank: wiring.rank as u32,
-            ranks: wiring.ranks as u32,
-            slots: wiring.slots as u32,
-            buckets: wiring.buckets as u32,
-            counted: wiring.counted as u32,
-            count_words: wiring.count_words as u32,
-            max_tokens: wiring.max_tokens as u32,
-            round_rows: wiring.round_rows as u32,
-            max_rounds: wiring.max_rounds as u32,
-            token_returns: wiring.token_returns as u32,
-            padded_returns: wiring.padded_returns as u32,
-            send_records: wiring.send_records as u32,
-            delivery: wiring.delivery as u32,
-            by_token: wiring.by_token,
-            reduces: wiring.reduces,
-            shares_rows: wiring.shares_rows,
+            peers: setup.peers.into(),
+            experts: setup.experts.into(),
+            rank: setup.rank as u32,
+            ranks: setup.ranks as u32,
+            slots: setup.slots as u32,
+            delivery: setup.delivery as u32,
+            buckets: Buckets {
+                owners: setup.buckets.owners.into(),
+                count: setup.buckets.count as u32,
+                counted: setup.buckets.counted as u32,
+                count_words: setup.buckets.count_words as u32,
+                are_slots: setup.buckets.are_slots,
+            },
+            form: RowForm { by_token: setup.form.by_token, reduces: setup.form.reduces },
+            limits: Capacities {
+                max_tokens: setup.limits.max_tokens as u32,
+                round_rows: setup.limits.round_rows as u32,
+                max_rounds: setup.limits.max_rounds as u32,
+                token_returns: setup.limits.token_returns as u32,
+                padded_returns: setup.limits.padded_returns as u32,
+                send_records: setup.limits.send_records as u32,
+            },
+            signals: Signals {
+                flags: setup.signals.flags.into(),
+                all_counts: setup.signals.all_counts.into(),
+                poison: setup.signals.poison.into(),
+                waits: setup.signals.waits.into(),
+                report: setup.signals.report.into(),
+            },
+            plan: PlanTables {
+                state: setup.plan.state.into(),
+                buckets: setup.plan.buckets.into(),
+                cursors: setup.plan.cursors.into(),
+                sizes: setup.plan.sizes.into(),
+                starts: setup.plan.starts.into(),
+            },
+            sent: SentTables {
+                counts: setup.sent.counts.into(),
+                offsets: setup.sent.offsets.into(),
+                slot_counts: setup.sent.slot_counts.into(),
+                bucket_offsets: setup.sent.bucket_offsets.into(),
+                positions: setup.sent.positions.into(),
+                returned: setup.sent.returned.into(),
+            },
+            inbox: Mailbox {
+                headers: setup.inbox.headers.into(),
+                rows: setup.inbox.rows.into(),
+                scales: setup.inbox.scales.into(),
+                returns: setup.inbox.returns.into(),
+            },
         }
     }
 }

@@ -165,7 +165,12 @@ pub fn many_ids(context: &Context) -> Checked {
 /// Few tokens with much padding, which a GPU shares among blocks that have nothing else to do.
 pub fn mostly_padding(context: &Context) -> Checked {
     let plain = Spec::new(100, 3).router(Router::softmax());
-    let specs = [plain, plain.local_experts(70), plain.fused_shared_experts(2, 0.5), plain.identity_experts(9)];
+    let specs = [
+        plain,
+        plain.local_experts(70),
+        plain.fused_shared_experts(2, 0.5),
+        plain.identity_experts(9),
+    ];
     let sizes = [(1, 96), (16, 128), (17, 128), (700, 200)];
     let jobs = sizes.into_iter().enumerate().flat_map(|(turn, (tokens, block))| {
         let layouts = presets(block).into_iter().skip(1).enumerate();
