@@ -158,3 +158,83 @@ fn a_file_that_is_no_config_is_named_for_what_it_is() {
         assert!(message.contains(cause), "{message}");
     }
 }
+
+#[test]
+fn each_family_names_its_dense_layers() {
+    for (model, keys, dense) in [
+        ("mixtral", "", &[][..]),
+        ("deepseek_v3", "", &[0, 1, 2]),
+        ("deepseek_v32", r#""mlp_layer_types": ["dense", "sparse", "sparse", "sparse"],"#, &[0]),
+        ("qwen3_moe", r#""decoder_sparse_step": 2, "mlp_only_layers": [3],"#, &[0, 2, 3]),
+        ("llama4", r#""interleave_moe_layer_step": 2,"#, &[0, 2]),
+        ("llama4", r#""moe_layers": [0, 3],"#, &[1, 2]),
+        ("lfm2_moe", r#""num_dense_layers": 1,"#, &[0]),
+        ("ernie4_5_moe", r#""moe_layer_start_index": 1, "moe_layer_end_index": -1,"#, &[0]),
+        ("ernie4_5_moe", r#""moe_layer_end_index": 2,"#, &[0, 3]),
+        ("nemotron_h", r#""hybrid_override_pattern": "ME*E","#, &[0, 2]),
+        ("nemotron_h", r#""layers_block_type": ["moe", "mamba", "moe", "moe"],"#, &[1]),
+        ("nemotron_h", r#""layer_types": ["moe", "moe", "mlp", "moe"],"#, &[2]),
+        ("deepseek_v2", r#""moe_layer_freq": 2, "first_k_dense_replace": 1,"#, &[0, 1, 3]),
+        ("deepseek_v3", r#""moe_layer_freq": [0, 1, 1, 0],"#, &[0, 3]),
+        ("kimi_k2", "", &[0, 1, 2]),
+        ("kimi_k3", "", &[0]),
+        ("gemma4", r#""enable_moe_block": true,"#, &[]),
+        ("gemma4", r#""enable_moe_block": false,"#, &[0, 1, 2, 3]),
+        ("switch_transformers", r#""encoder_sparse_step": 1, "decoder_sparse_step": 0,"#, &[]),
+        ("switch_transformers", r#""encoder_sparse_step": 3,"#, &[0, 2, 3]),
+        ("switch_transformers", r#""num_sparse_encoder_layers": 2,"#, &[0, 2]),
+        ("mixtral", r#""first_k_dense_replace": 1, "decoder_sparse_step": 2,"#, &[]),
+        ("qwen3_5_moe", r#""mlp_only_layers": [1],"#, &[]),
+    ] {
+        let sizes = r#""num_hidden_layers": 4, "num_experts": 16, "num_experts_per_tok": 1"#;
+        let config =
+            ModelConfig::from_json(format!(r#"{{"model_type": "{model}", {keys} {sizes}}}"#));
+        let config = config.unwrap();
+        assert_eq!(
+            (config.layers().unwrap(), &config.dense_layers().unwrap()[..]),
+            (4, dense),
+            "{model}"
+        );
+    }
+}
+
+#[test]
+fn a_key_that_cannot_say_which_layers_have_experts_is_refused() {
+    for (model_type, key, cause) in [
+        ("deepseek_v2", r#""moe_layer_freq": 0"#, "`moe_layer_freq` is 0"),
+        ("deepseek_v2", r#""moe_layer_freq": [0, 2]"#, "a list of 0 and 1"),
+        ("deepseek_v32", r#""mlp_layer_types": ["dense"]"#, "ends before layer 1"),
+        ("qwen3_moe", r#""decoder_sparse_step": 0"#, "`decoder_sparse_step` is 0"),
+    ] {
+        let config = config(model_type, &format!(r#""num_hidden_layers": 2, {key}"#)).unwrap();
+        let message = config.dense_layers().unwrap_err().to_string();
+        assert!(message.contains(cause), "{message}");
+    }
+}
+
+#[test]
+fn the_type_may_be_the_inner_models_or_follow_from_the_architecture() {
+    for key in ["text_config", "llm_config", "language_config"] {
+        let wrapped = format!(r#"{{"model_type": "kimi_k25", "{key}": {DEEPSEEK}}}"#);
+        assert_eq!(ModelConfig::from_json(wrapped).unwrap().spec, deepseek());
+    }
+    for (class, expected) in [
+        ("LongcatFlashForCausalLM", Some("longcat_flash")),
+        ("LongcatFlashNgramForCausalLM", Some("longcat_flash")),
+        ("DeepseekV32ForCausalLM", Some("deepseek_v32")),
+        ("LlamaForCausalLM", None),
+    ] {
+        let architectures = format!(r#""architectures": ["{class}"]"#);
+        let text = DEEPSEEK.replace(r#""model_type": "deepseek_v3""#, &architectures);
+        assert_eq!(ModelConfig::from_json(text).ok().map(|it| it.model_type), expected);
+    }
+}
+
+#[test]
+fn a_group_of_one_expert_has_that_experts_score() {
+    let sigmoid = Router::sigmoid().renormalize_with(1e-20, 0.0);
+    assert_eq!(
+        router("glm4_moe", r#""n_group": 64, "topk_group": 8"#),
+        sigmoid.groups_by_best(64, 8)
+    );
+}

@@ -16,12 +16,17 @@ pub(crate) struct Keys {
 }
 
 impl Keys {
-    /// The language model's keys: those of `text_config` hide the outer ones, but for the type.
-    pub fn new(path: PathBuf, mut object: Object) -> Self {
-        if let Some(Value::Object(inner)) = object.remove("text_config") {
+    /// The language model's keys, which hide those of a multimodal model around it. Of their types,
+    /// the outer one counts if it is `known`.
+    pub fn new(path: PathBuf, mut object: Object, known: impl Fn(&str) -> bool) -> Self {
+        let is_known = object.get("model_type").and_then(Value::as_str).is_some_and(known);
+        let inner = ["text_config", "llm_config", "language_config"]
+            .into_iter()
+            .find_map(|key| object.remove(key).filter(Value::is_object));
+        if let Some(Value::Object(inner)) = inner {
             for (key, value) in inner {
                 let is_set = object.get(&key).is_some_and(|outer| !outer.is_null());
-                if !(is_set && (key == "model_type" || value.is_null())) {
+                if !(is_set && (key == "model_type" && is_known || value.is_null())) {
                     object.insert(key, value);
                 }
             }
@@ -35,6 +40,10 @@ impl Keys {
 
     pub fn has(&self, key: &str) -> bool {
         self.object.get(key).is_some_and(|value| !value.is_null())
+    }
+
+    pub fn is_list(&self, key: &str) -> bool {
+        self.object.get(key).is_some_and(Value::is_array)
     }
 
     /// Whether one of `keys` is written as null, which is how a feature is switched off.
@@ -62,9 +71,11 @@ impl Keys {
     }
 
     pub fn flag(&self, keys: &[&str]) -> Result<Option<bool>> {
-        self.get(keys, "true or false", |value| {
-            value.as_bool().or(whole(value).filter(|&bit| bit <= 1).map(|bit| bit == 1))
-        })
+        self.get(keys, "true or false", truth)
+    }
+
+    pub fn flags(&self, key: &str) -> Result<Option<Vec<bool>>> {
+        self.get(&[key], "a list of 0 and 1", |list| list.as_array()?.iter().map(truth).collect())
     }
 
     pub fn text(&self, keys: &[&str]) -> Result<Option<&str>> {
@@ -107,4 +118,8 @@ impl Keys {
 fn whole(value: &Value) -> Option<usize> {
     let exact = value.as_u64().map(|number| usize::try_from(number).unwrap_or(usize::MAX));
     exact.or(value.as_f64().filter(|x| *x >= 0.0 && x.fract() == 0.0).map(|x| x as usize))
+}
+
+fn truth(value: &Value) -> Option<bool> {
+    value.as_bool().or(whole(value).filter(|&bit| bit <= 1).map(|bit| bit == 1))
 }

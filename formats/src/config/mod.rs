@@ -41,13 +41,14 @@ impl ModelConfig {
         let path = path.as_ref();
         let path = if path.is_dir() { path.join("config.json") } else { path.to_owned() };
         let object = json::read(&path)?;
-        routers::interpret(Keys::new(path, object))
+        routers::interpret(Keys::new(path, object, routers::is_known))
     }
 
     /// Like [`Self::read`], from the file's content.
     pub fn from_json(json: impl AsRef<[u8]>) -> Result<Self> {
         let path = Path::new("config.json");
-        routers::interpret(Keys::new(path.to_owned(), json::parse(path, json.as_ref())?))
+        let object = json::parse(path, json.as_ref())?;
+        routers::interpret(Keys::new(path.to_owned(), object, routers::is_known))
     }
 
     /// Elements in the rows that routed experts take. It is the hidden size, unless the model

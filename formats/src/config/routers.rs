@@ -82,7 +82,7 @@ pub(super) fn interpret(keys: Keys) -> Result<ModelConfig> {
         Family::Switch => 1,
         _ => keys.required(TOP_K, "the number of experts for each token")?,
     };
-    let mut spec = Spec::new(experts, top_k).router(router(family, &keys)?);
+    let mut spec = Spec::new(experts, top_k).router(router(family, experts, &keys)?);
     match family {
         Family::LongCat => spec = spec.identity_experts(identity_experts(&keys)?),
         Family::Llama4 => spec = spec.weight_on_input(),
@@ -100,11 +100,33 @@ pub(super) fn interpret(keys: Keys) -> Result<ModelConfig> {
     Ok(ModelConfig { model_type, spec, has_bias, has_expert_scales, hash_layers, keys })
 }
 
+pub(super) fn is_known(model_type: &str) -> bool {
+    by_type(model_type).is_some()
+}
+
+fn by_type(written: &str) -> Option<(&'static str, Family)> {
+    // The language model of a multimodal one is also published alone, as `NAME_text`.
+    let name = written.strip_suffix("_text").unwrap_or(written);
+    MODELS.iter().copied().find(|&(known, _)| known == name)
+}
+
+/// `DeepseekV3ForCausalLM` is `deepseek_v3`.
+fn by_architecture(class: &str) -> Option<(&'static str, Family)> {
+    let name = match class {
+        "LongcatCausalLM" | "LongcatFlashNgramForCausalLM" => "LongcatFlash",
+        _ => class.strip_suffix("ForCausalLM")?,
+    };
+    let letters = |name: &str| name.replace('_', "").to_lowercase();
+    MODELS.iter().copied().find(|&(known, _)| letters(known) == letters(name))
+}
+
 fn model(keys: &Keys) -> Result<(&'static str, Family)> {
     let written = keys.text(&["model_type"])?;
-    // The language model of a multimodal one is also published alone, as `NAME_text`.
-    let name = written.map(|name| name.strip_suffix("_text").unwrap_or(name));
-    MODELS.iter().copied().find(|&(known, _)| Some(known) == name).ok_or_else(|| {
+    let found = match written {
+        Some(name) => by_type(name),
+        None => keys.texts("architectures")?.into_iter().flatten().find_map(by_architecture),
+    };
+    found.ok_or_else(|| {
         let fault = written.map_or("has no `model_type`".to_owned(), |name| {
             format!("has the unknown `model_type` \"{name}\"")
         });
@@ -116,7 +138,7 @@ fn model(keys: &Keys) -> Result<(&'static str, Family)> {
     })
 }
 
-fn router(family: Family, keys: &Keys) -> Result<Router> {
+fn router(family: Family, experts: usize, keys: &Keys) -> Result<Router> {
     let renormalized = |router: Router, default, eps| -> Result<Router> {
         let is_on = keys.flag(RENORMALIZE)?.unwrap_or(default);
         Ok(if is_on { router.renormalize_with(eps, 0.0) } else { router })
@@ -140,7 +162,10 @@ fn router(family: Family, keys: &Keys) -> Result<Router> {
             renormalized(router, false, 0.0)?.scale(scale(1.0)?)
         }
         Family::DeepseekV3(default_scale, default_groups) => {
-            let router = grouped(Router::sigmoid(), groups(keys, default_groups)?, Router::groups);
+            let groups = groups(keys, default_groups)?;
+            // A group of one expert has no second key to add.
+            let scored = if groups.0 == experts { Router::groups_by_best } else { Router::groups };
+            let router = grouped(Router::sigmoid(), groups, scored);
             renormalized(router, true, 1e-20)?.scale(scale(default_scale)?)
         }
         Family::DeepseekV4 => Router::new(written_score(keys)?.unwrap_or(Score::SqrtSoftplus))

@@ -1,7 +1,7 @@
 use std::fs;
 
 use moeity_balance::Load;
-use moeity_formats::{LoadFormat, ModelConfig, OutputFile, Tensor, read_load};
+use moeity_formats::{LoadFormat, OutputFile, Tensor, read_load};
 
 use crate::support::*;
 
@@ -127,30 +127,4 @@ fn a_config_numbers_the_layers_and_refuses_another_models_load() {
     assert_refused(read("[[1,1,1,1]]"), "has 1 layers, but the config has 3, of which 2");
     assert_refused(read("[[1,1], [1,1]]"), "has 2 experts, but the config has 4");
     assert_refused(read("[[1,0,0,0], [1,1,1,1], [1,1,1,1]]"), "load in layer 0, which is dense");
-}
-
-#[test]
-fn each_family_names_its_dense_layers() {
-    for (model, keys, dense) in [
-        ("mixtral", "", &[][..]),
-        ("deepseek_v3", "", &[0, 1, 2]),
-        ("deepseek_v32", r#""mlp_layer_types": ["dense", "sparse", "sparse", "sparse"],"#, &[0]),
-        ("qwen3_moe", r#""decoder_sparse_step": 2, "mlp_only_layers": [3],"#, &[0, 2, 3]),
-        ("llama4", r#""interleave_moe_layer_step": 2,"#, &[0, 2]),
-        ("llama4", r#""moe_layers": [0, 3],"#, &[1, 2]),
-        ("lfm2_moe", r#""num_dense_layers": 1,"#, &[0]),
-        ("ernie4_5_moe", r#""moe_layer_start_index": 1, "moe_layer_end_index": -1,"#, &[0]),
-        ("ernie4_5_moe", r#""moe_layer_end_index": 2,"#, &[0, 3]),
-        ("nemotron_h", r#""hybrid_override_pattern": "ME*E","#, &[0, 2]),
-    ] {
-        let sizes = r#""num_hidden_layers": 4, "num_experts": 16, "num_experts_per_tok": 1"#;
-        let config =
-            ModelConfig::from_json(format!(r#"{{"model_type": "{model}", {keys} {sizes}}}"#));
-        let config = config.unwrap();
-        assert_eq!(
-            (config.layers().unwrap(), &config.dense_layers().unwrap()[..]),
-            (4, dense),
-            "{model}"
-        );
-    }
 }
