@@ -13,15 +13,19 @@ use serde::{Deserialize, Serialize};
 use crate::backend::Device;
 use crate::failure::{Failure, Result};
 use crate::output::Output;
-use crate::ranks::{Rank, RankArgs, settle};
+use crate::ranks::{Rank, RankArgs, TransportName, settle};
 
 const EXPERTS: usize = 16;
 const TOP_K: usize = 3;
 const TOKENS: usize = 6;
 const HIDDEN: usize = 32;
 const INTERMEDIATE: usize = 8;
-/// What an allocator may settle by after the first tenth of the steps.
+/// The warm-up, in which a rank first touches its buffers, is a tenth of the steps or this many.
+const MIN_WARM_UP: u64 = 100;
+/// What an allocator may settle by after the warm-up.
 const SLACK_BYTES: u64 = 1 << 20;
+/// The same for each rank, where many share a process and so its resident memory.
+const SLACK_BYTES_PER_THREAD: u64 = 16 << 10;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -42,7 +46,7 @@ struct Report {
     steps: u64,
     rounds: u64,
     seconds: f64,
-    /// Of the resident memory after the first tenth of the steps, where the system tells it.
+    /// Of the resident memory after the warm-up, if the run is longer and the system tells it.
     growth_bytes: Option<u64>,
 }
 
@@ -53,8 +57,10 @@ pub fn execute(args: &Args, output: Output) -> Result<()> {
         results.iter().map(|bytes| serde_json::from_slice::<Report>(bytes).map_err(Failure::other));
     let worst =
         reports.collect::<Result<Vec<_>>>()?.into_iter().max_by_key(|report| report.growth_bytes);
+    let threads = if args.ranks.transport == TransportName::Threads { results.len() } else { 1 };
+    let slack = SLACK_BYTES.max(threads as u64 * SLACK_BYTES_PER_THREAD);
     match worst.ok_or_else(|| Failure::other("no rank ran"))? {
-        Report { growth_bytes: Some(bytes), .. } if bytes > SLACK_BYTES => {
+        Report { growth_bytes: Some(bytes), .. } if bytes > slack => {
             Err(Failure::other(format!("memory grew by {bytes} bytes")))
         }
         report => output.print(&report),
@@ -132,7 +138,7 @@ fn soak(mut rank: Rank<'_>, args: &Args) -> Result<Report> {
             )));
         }
         rounds += parallel.exchange().map_or(0, |exchange| exchange.rounds() as u64);
-        if step == args.steps / 10 {
+        if step == MIN_WARM_UP.max(args.steps / 10) {
             resident = resident_bytes();
         }
     }
@@ -160,6 +166,10 @@ impl fmt::Display for Report {
             "{steps} steps in {rounds} rounds on {ranks} ranks of {device}, in {seconds:.1} s"
         )?;
         writeln!(f, "every output has the bits of one device")?;
-        growth_bytes.iter().try_for_each(|bytes| writeln!(f, "memory grew by {} KiB", bytes >> 10))
+        match growth_bytes {
+            Some(bytes) => writeln!(f, "memory grew by {} KiB", bytes >> 10),
+            None if *steps <= MIN_WARM_UP => writeln!(f, "too few steps to look for a leak"),
+            None => Ok(()),
+        }
     }
 }

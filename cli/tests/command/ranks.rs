@@ -43,6 +43,13 @@ fn a_short_soak_finds_no_mismatch() {
     }
 }
 
+#[test]
+fn a_soak_does_not_take_its_warm_up_for_a_leak() {
+    let soak = |flags| Sandbox::new().moeity("soak --backend cpu --json").words(flags).succeeds();
+    assert!(soak("--steps 20 --ranks 100").json()["growth_bytes"].is_null());
+    assert_eq!(soak("--steps 101").json()["growth_bytes"].is_u64(), cfg!(target_os = "linux"));
+}
+
 #[cfg(target_os = "linux")]
 mod processes {
     use std::process::{Child, Stdio};
