@@ -9,6 +9,8 @@ use std::path::{Path, PathBuf};
 use crate::{Error, ModelConfig, Result, Tensor};
 use shards::Shards;
 
+pub(crate) const CONFIG: &str = "config.json";
+
 /// The model types whose blocks can be loaded. All known types can be routed.
 const LOADABLE: [&str; 7] =
     ["deepseek_v3", "glm4_moe", "granitemoe", "mixtral", "olmoe", "qwen2_moe", "qwen3_moe"];
@@ -97,17 +99,31 @@ impl Checkpoint {
     }
 
     /// Like [`Self::open`] for a directory or, if it cannot be one, an id on the Hugging Face hub.
+    /// An id may end in `@` and a branch, a tag or a commit.
+    ///
     /// Files download when they are needed, into the hub's cache, with progress on standard error.
     #[cfg(feature = "hub")]
     pub fn find(directory_or_id: impl AsRef<Path>) -> Result<Self> {
-        match crate::hub::id(directory_or_id.as_ref()) {
+        match crate::hub::ModelId::parse(directory_or_id.as_ref()) {
             Some(id) => Self::new(Box::new(crate::hub::Repository::open(id)?)),
             None => Self::open(directory_or_id),
         }
     }
 
+    /// For the command: where the config, the index and the weights are, if they are on this
+    /// machine. It downloads nothing, and leaves errors to [`Self::find`].
+    #[cfg(feature = "hub")]
+    #[doc(hidden)]
+    pub fn local_files(directory_or_id: &Path) -> Vec<PathBuf> {
+        let directory = match crate::hub::ModelId::parse(directory_or_id) {
+            Some(id) => crate::hub::cached_snapshot(&id),
+            None => Some(directory_or_id.to_owned()),
+        };
+        directory.iter().flat_map(|it| shards::paths_in(it).chain([it.join(CONFIG)])).collect()
+    }
+
     fn new(source: Box<dyn Source>) -> Result<Self> {
-        let path = source.fetch("config.json")?.ok_or_else(|| source.missing("config.json"))?;
+        let path = source.fetch(CONFIG)?.ok_or_else(|| source.missing(CONFIG))?;
         let config = ModelConfig::read(path)?;
         let (keys, model_type) = (&config.keys, config.model_type);
         // MLX writes the second.

@@ -65,6 +65,14 @@ impl<'a> Shards<'a> {
     }
 }
 
+/// Every file of weights that [`Shards::open`] would look for in `directory`.
+#[cfg(feature = "hub")]
+pub(super) fn paths_in(directory: &Path) -> impl Iterator<Item = std::path::PathBuf> {
+    let shards = read_index(&directory.join(INDEX)).unwrap_or_default().into_values();
+    let names: BTreeSet<_> = shards.chain([SINGLE, INDEX].map(str::to_owned)).collect();
+    names.into_iter().map(|name| directory.join(name))
+}
+
 /// Names become paths in the hub's cache, so they must stay inside the checkpoint.
 pub(super) fn is_inside(file: &str) -> bool {
     Path::new(file)

@@ -10,7 +10,8 @@ pub(super) struct Settings {
     /// `None` if there is neither a setting nor a home directory.
     pub cache: Option<PathBuf>,
     pub token: Option<String>,
-    pub is_offline: bool,
+    /// The variable that forbids the network, if one does.
+    pub offline: Option<&'static str>,
     pub shows_progress: bool,
     pub metadata_timeout: Duration,
     pub download_timeout: Duration,
@@ -21,7 +22,7 @@ impl Settings {
         let caches = path("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache")));
         let home = path("HF_HOME").or_else(|| Some(caches?.join("huggingface")));
         let in_home = |name| home.as_ref().map(|home| home.join(name));
-        let token = text("HF_TOKEN").or_else(|| {
+        let token = text("HF_TOKEN").or_else(|| text("HUGGING_FACE_HUB_TOKEN")).or_else(|| {
             fs::read_to_string(path("HF_TOKEN_PATH").or_else(|| in_home("token"))?).ok()
         });
         let endpoint = text("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".to_owned());
@@ -33,7 +34,10 @@ impl Settings {
             token: token
                 .map(|token| token.trim_start_matches('\u{feff}').trim().to_owned())
                 .filter(|token| !token.is_empty() && !flag("HF_HUB_DISABLE_IMPLICIT_TOKEN")),
-            is_offline: flag("HF_HUB_OFFLINE"),
+            offline: ["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"]
+                .into_iter()
+                .find(|name| text(name).is_some())
+                .filter(|name| flag(name)),
             shows_progress: !flag("HF_HUB_DISABLE_PROGRESS_BARS"),
             metadata_timeout: timeout("HF_HUB_ETAG_TIMEOUT"),
             download_timeout: timeout("HF_HUB_DOWNLOAD_TIMEOUT"),
