@@ -49,6 +49,15 @@ impl Load {
         Self::new(self.layers(), self.experts, sums.collect())
     }
 
+    /// For the command and the readers: the first `layers` layers, with zeros for those it lacks.
+    #[doc(hidden)]
+    pub fn with_layers(&self, layers: usize) -> Result<Self> {
+        at_most("the number of layers", layers, MAX_LAYERS)?;
+        let mut values = self.values.clone();
+        values.resize(layers * self.experts, 0.0);
+        Self::new(layers, self.experts, values)
+    }
+
     /// The number of layers.
     pub fn layers(&self) -> usize {
         self.values.len() / self.experts

@@ -6,11 +6,14 @@ use std::path::PathBuf;
 
 use moeity::Recording;
 use moeity::balance::Statistics;
-use moeity_formats::{LoadFiles, LoadFormat, ModelConfig, OutputFile, read_load, read_recording};
+use moeity_formats::{
+    LoadFiles, LoadFormat, LoadSources, ModelConfig, OutputFile, read_load, read_recording,
+};
 use serde::Serialize;
 use serde_json::Value;
 
 use crate::failure::{Result, warn};
+use crate::files::Files;
 use crate::output::Output;
 
 /// Experts named in a layer's line.
@@ -69,10 +72,29 @@ impl From<Count> for Value {
     }
 }
 
+impl Args {
+    pub fn files(&self) -> Result<Files> {
+        Ok(inputs(&self.files, self.config.as_ref())?.writes("--output", self.output.as_ref()))
+    }
+}
+
+/// All that [`read`] opens, and the config.
+pub fn inputs(paths: &[PathBuf], config: Option<&PathBuf>) -> Result<Files> {
+    let files = LoadSources::of(paths)?.files;
+    let beside = files.iter().map(|file| file.with_file_name("meta_info.json"));
+    Ok(Files::default().reads(&files).reads(beside).reads_config(config))
+}
+
+pub fn read(paths: &[PathBuf], config: Option<&ModelConfig>) -> Result<LoadFiles> {
+    let found = read_load(paths, config)?;
+    found.warnings.iter().for_each(warn);
+    Ok(found)
+}
+
 pub fn execute(args: &Args, output: Output) -> Result<()> {
     let export = args.output.as_ref().map(OutputFile::new).transpose()?;
     let config = args.config.as_ref().map(ModelConfig::read).transpose()?;
-    let LoadFiles { load, files, .. } = read_load(&args.files, config.as_ref())?;
+    let LoadFiles { load, files, .. } = read(&args.files, config.as_ref())?;
     let recording = merged(&files)?.as_ref().map(Recorded::of).transpose()?;
     export.map(|file| file.write_load(&load)).transpose()?;
     let file = |(path, format): &(PathBuf, LoadFormat)| File {

@@ -4,6 +4,7 @@ mod backend;
 mod bench;
 mod check;
 mod failure;
+mod files;
 mod load;
 mod output;
 mod plan;
@@ -20,6 +21,7 @@ use std::process::ExitCode;
 use clap::{Parser, Subcommand};
 
 use crate::failure::Result;
+use crate::files::Files;
 use crate::output::Output;
 
 /// The token path of a Mixture-of-Experts layer: routing, counting and all-to-all.
@@ -62,7 +64,20 @@ fn main() -> ExitCode {
     }
 }
 
+fn files(command: &Command) -> Result<Files> {
+    match command {
+        Command::Run(args) => args.files(),
+        Command::Route(args) => Ok(args.files()),
+        Command::Size(args) => Ok(args.files()),
+        Command::Load(args) => args.files(),
+        Command::Plan(args) => args.files(),
+        Command::Report(args) => args.files(),
+        Command::Check(_) | Command::Bench(_) | Command::Soak(_) => Ok(Files::default()),
+    }
+}
+
 fn execute(command: Command, output: Output) -> Result<()> {
+    let output = if files(&command)?.check()? { output.beside_a_file() } else { output };
     match command {
         Command::Run(args) => run::execute(&args, output),
         Command::Route(args) => route::execute(&args, output),

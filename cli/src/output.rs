@@ -1,7 +1,7 @@
 //! Standard output: text for people, or one JSON document.
 
 use std::fmt::Display;
-use std::io::{ErrorKind, Write};
+use std::io::{ErrorKind, Write, stderr, stdout};
 
 use serde::Serialize;
 
@@ -13,17 +13,24 @@ pub struct Output {
     /// Print one JSON document instead of text
     #[arg(long, global = true, display_order = 100)]
     json: bool,
+    #[arg(skip)]
+    to_stderr: bool,
 }
 
 impl Output {
+    /// For when an output file takes standard output, which text for people would spoil.
+    pub fn beside_a_file(self) -> Self {
+        Self { to_stderr: !self.json, ..self }
+    }
+
     /// Prints a command's one report, and ends it with a newline.
     pub fn print(self, report: &(impl Serialize + Display)) -> Result<()> {
         let text = match self.json {
             true => serde_json::to_string_pretty(report).map_err(Failure::other)?,
             false => report.to_string(),
         };
-        let mut stdout = std::io::stdout().lock();
-        match writeln!(stdout, "{}", text.trim_end()).and_then(|()| stdout.flush()) {
+        let out: &mut dyn Write = if self.to_stderr { &mut stderr() } else { &mut stdout().lock() };
+        match writeln!(out, "{}", text.trim_end()).and_then(|()| out.flush()) {
             // A reader that has seen enough, like `head`, does not change the command's verdict.
             Err(error) if error.kind() != ErrorKind::BrokenPipe => {
                 Err(Failure::other(format!("cannot write to standard output: {error}")))

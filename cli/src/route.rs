@@ -9,6 +9,7 @@ use serde::Serialize;
 
 use crate::backend::{BackendArgs, Device};
 use crate::failure::{Result, warn};
+use crate::files::Files;
 use crate::output::Output;
 use crate::transfer::{Resident, download};
 
@@ -26,6 +27,13 @@ pub struct Args {
     output: PathBuf,
     #[command(flatten)]
     backend: BackendArgs,
+}
+
+impl Args {
+    pub fn files(&self) -> Files {
+        let files = Files::default().reads_config(Some(&self.config)).reads([&self.input]);
+        files.writes("--output", Some(&self.output))
+    }
 }
 
 pub fn execute(args: &Args, output: Output) -> Result<()> {

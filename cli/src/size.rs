@@ -8,6 +8,7 @@ use moeity_formats::ModelConfig;
 use serde::Serialize;
 
 use crate::failure::Result;
+use crate::files::Files;
 use crate::output::Output;
 
 #[derive(clap::Args)]
@@ -37,6 +38,12 @@ struct Report {
     expert_row_bytes: usize,
     capacity: usize,
     worst_case_rounds: usize,
+}
+
+impl Args {
+    pub fn files(&self) -> Files {
+        Files::default().reads_config(Some(&self.config))
+    }
 }
 
 pub fn execute(args: &Args, output: Output) -> Result<()> {

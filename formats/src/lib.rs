@@ -20,6 +20,7 @@ mod json;
 mod load;
 mod number;
 mod output;
+mod paths;
 mod placement;
 mod recording;
 mod table;
@@ -35,6 +36,13 @@ pub use output::OutputFile;
 pub use placement::{PlacementFormat, read_placement, read_placement_for};
 pub use recording::{read_recording, recording_from_bytes, recording_to_bytes};
 pub use tensor::Tensor;
+// For the command.
+#[doc(hidden)]
+pub use {
+    load::LoadSources,
+    paths::FileId,
+    placement::{PlacementFile, is_only_placement},
+};
 // For the command and the tests. Engines have readers of safetensors of their own.
 #[doc(hidden)]
 pub use tensor_file::TensorFile;

@@ -1,18 +1,23 @@
 //! `moeity plan`.
 
 mod engine;
+mod problem;
 
 use std::fmt;
 use std::path::{Path, PathBuf};
 
 use moeity::balance::{Load, Planner};
 use moeity::{Placement, Topology};
-use moeity_formats::{ModelConfig, OutputFile, read_load, read_placement_for};
+use moeity_formats::{FileId, ModelConfig, OutputFile, is_only_placement};
 use serde::Serialize;
 
 use crate::failure::{Failure, Result, warn};
+use crate::files::Files;
 use crate::output::Output;
 use engine::{Dispatch, Engine, Format};
+use problem::Problem;
+
+const TRIVIAL: &str = "trivial";
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -74,6 +79,20 @@ struct Report {
     engine: Engine,
 }
 
+impl Args {
+    pub fn files(&self) -> Result<Files> {
+        // A placement may be updated in place.
+        let is_lost =
+            |from: &&Path| FileId::of(from) != FileId::of(&self.output) || !is_only_placement(from);
+        let files = crate::load::inputs(&self.files, self.config.as_ref())?;
+        Ok(files.reads(self.start_file().filter(is_lost)).writes("--output", Some(&self.output)))
+    }
+
+    fn start_file(&self) -> Option<&Path> {
+        self.from.as_deref().filter(|&from| from != TRIVIAL)
+    }
+}
+
 pub fn execute(args: &Args, output: Output) -> Result<()> {
     let topology = Topology::new(args.ranks, args.slots)?.on_nodes(args.nodes)?;
     if args.dispatch == Dispatch::SglangStatic && args.format != Format::Sglang {
@@ -81,26 +100,19 @@ pub fn execute(args: &Args, output: Output) -> Result<()> {
     }
     let file = OutputFile::new(&args.output)?;
     let config = args.config.as_ref().map(ModelConfig::read).transpose()?;
-    let load = planned_load(args, config.as_ref())?;
+    let Problem { load, before, omitted } = Problem::read(args, topology, config.as_ref())?;
     let groups = groups(args, config.as_ref());
     let planner = Planner::new(topology).dispatch(args.dispatch.into());
     let planner = groups.into_iter().fold(planner, Planner::groups);
     let planner = args.max_moves.into_iter().fold(planner, Planner::max_moves);
 
-    let trivial = Placement::trivial(topology, load.layers(), load.experts())?;
-    let from = args.from.as_deref().unwrap_or(Path::new("trivial"));
-    let before = match from == Path::new("trivial") {
-        true => trivial,
-        false => read_placement_for(from, topology, &load, config.as_ref())?,
-    };
     let plan =
         if args.from.is_some() { planner.replan(&load, &before) } else { planner.plan(&load) }?;
     let imbalance_before = planner.imbalance(&load, &before)?;
-    let dense = config.as_ref().map_or(Ok(Vec::new()), ModelConfig::dense_layers)?;
-    file.write_placement(&plan.placement, args.format.into(), &dense)?;
+    file.write_placement(&plan.placement, args.format.into(), &omitted)?;
 
     let loaded_layers = load.rows().filter(|row| row.iter().any(|&count| count > 0.0)).count();
-    warn_of_surprises(args, loaded_layers, load.layers());
+    warn_of_surprises(args, loaded_layers, load.layers() - omitted.len());
     if args.from.is_some() && plan.imbalance > imbalance_before * (1.0 + 1e-9) {
         warn("gathering the groups on nodes has raised the imbalance; see --no-groups");
     }
@@ -122,7 +134,7 @@ pub fn execute(args: &Args, output: Output) -> Result<()> {
         lower_bound: plan.lower_bound,
         imbalance_before,
         moves: plan.moves,
-        before: from.display().to_string(),
+        before: args.start_file().unwrap_or(TRIVIAL.as_ref()).display().to_string(),
         engine: Engine::new(args, load.experts()),
     })
 }
@@ -153,14 +165,6 @@ fn warn_of_surprises(args: &Args, loaded_layers: usize, layers: usize) {
     if args.format == Format::Sglang && args.output.extension().is_none_or(|it| it != "json") {
         warn("SGLang reads this file only if its name ends in .json");
     }
-}
-
-/// SGLang's map has no rows for the layers that draft further tokens, which TensorRT-LLM counts.
-fn planned_load(args: &Args, config: Option<&ModelConfig>) -> Result<Load> {
-    let load = read_load(&args.files, config)?.load;
-    let Some(config) = config.filter(|_| args.format == Format::Sglang) else { return Ok(load) };
-    let values = load.rows().take(config.layers()?).flatten().copied().collect();
-    Ok(Load::new(config.layers()?, load.experts(), values)?)
 }
 
 /// A config's groups are kept only where the nodes can share them, as in the engines.

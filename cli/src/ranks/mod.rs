@@ -13,6 +13,7 @@ use clap::ValueEnum;
 use link::{Link, Message};
 pub use link::{pack, unpack};
 use moeity::collective::{NcclId, nccl};
+use moeity::limits::MAX_RANKS;
 use moeity::{Backend, Communicator, Exchange, ExchangeSpec, Layer, Stream, Transport};
 
 use crate::backend::BackendArgs;
@@ -203,6 +204,12 @@ impl RankArgs {
     /// Whether the flags ask for exactly one rank.
     pub fn is_one_rank(&self) -> bool {
         self.ranks == Some(1)
+    }
+
+    /// The most ranks that may run. Only MPI knows how many it has started.
+    pub fn most(&self, default_ranks: usize) -> usize {
+        let is_mpi = self.transport == TransportName::Mpi;
+        self.ranks.map_or(if is_mpi { MAX_RANKS } else { default_ranks }, usize::from)
     }
 
     /// Runs `work` on every rank. One process gets all their results; the others get `None`.

@@ -1,14 +1,19 @@
 //! `moeity report`.
 
 mod inputs;
+mod listing;
+mod merge;
 
 use std::path::PathBuf;
 
-use moeity::profile::{Analysis, FileError, TraceFile, align};
+use moeity::profile::{Analysis, FileError};
 use moeity_formats::OutputFile;
 
 use self::inputs::Inputs;
+use self::listing::Listing;
+use self::merge::MergedFile;
 use crate::failure::{Failure, Result};
+use crate::files::Files;
 use crate::output::Output;
 
 #[derive(clap::Args)]
@@ -49,55 +54,33 @@ impl From<FileError> for Failure {
     }
 }
 
+impl Args {
+    pub fn files(&self) -> Result<Files> {
+        let files = Vec::from_iter(self.listings()?.into_iter().flat_map(|listing| listing.files));
+        let files = crate::load::inputs(&files, None)?.writes("--output", self.output.as_ref());
+        Ok(files.writes("--merge", self.merge.as_ref()))
+    }
+
+    fn listings(&self) -> Result<Vec<Listing<'_>>> {
+        let list = |path| Listing::of(path, self.output.as_deref(), self.merge.as_deref());
+        self.paths.iter().map(PathBuf::as_path).map(list).collect()
+    }
+}
+
 pub fn execute(args: &Args, output: Output) -> Result<()> {
     let page = args.output.as_ref().map(OutputFile::new).transpose()?;
-    let merged = args.merge.as_ref().map(TraceFile::new).transpose()?;
+    let merged = args.merge.as_deref().map(MergedFile::new).transpose()?;
     let mut analysis = Analysis::new();
-    let outputs: Vec<_> = args.output.iter().chain(&args.merge).collect();
-    let inputs = Inputs::read(&args.paths, &outputs, args.ranks.map(usize::from), &mut analysis)?;
+    let inputs = Inputs::read(&args.listings()?, args.ranks.map(usize::from), &mut analysis)?;
     args.peak_gbps.inspect(|peak| analysis.set_peak_bandwidth(peak * 1e9));
     args.peak_tflops.inspect(|peak| analysis.set_peak_flops(peak * 1e12));
 
     let mut report = analysis.report();
     if let Some(file) = merged {
-        report.notes.push(merge(if args.nccl_names { file.nccl_names() } else { file }, &inputs)?);
+        report.notes.push(file.write(&inputs, args.nccl_names)?);
     }
     if let Some(page) = page {
         page.write(|file| file.write_all(report.html().as_bytes()))?;
     }
     output.print(&report)
-}
-
-/// Returns what is known of the clocks.
-fn merge(file: TraceFile, inputs: &Inputs) -> Result<String> {
-    let mut traces = Vec::new();
-    for path in &inputs.traces {
-        traces.extend(TraceFile::read(path)?);
-    }
-    traces.sort_by_key(|trace| (trace.rank, trace.steps.first().map(|step| step.number)));
-    // A rank's windows become one trace.
-    traces.dedup_by(|later, earlier| {
-        let is_same = later.rank == earlier.rank;
-        if is_same {
-            earlier.steps.append(&mut later.steps);
-            earlier.lost = earlier.lost.saturating_add(later.lost);
-            earlier.clock_error_ns = earlier.clock_error_ns.max(later.clock_error_ns);
-        }
-        is_same
-    });
-    let first = traces.first().ok_or_else(|| Failure::usage("--merge needs a trace"))?.rank;
-    align(&mut traces);
-    inputs.recording.iter().fold(file, TraceFile::traffic).write(&traces)?;
-
-    let errors: Option<Vec<_>> = traces.iter().map(|trace| trace.alignment_error_ns).collect();
-    Ok(match errors.and_then(|errors| errors.into_iter().max()) {
-        Some(ns) => {
-            let us = ns.div_ceil(1000);
-            format!("In the merged trace, every clock is within {us} µs of rank {first}'s.")
-        }
-        None => format!(
-            "In the merged trace, a rank that shares no dispatch with rank {first} keeps its \
-             host's clock."
-        ),
-    })
 }

@@ -12,7 +12,7 @@ mod workload;
 
 use std::path::PathBuf;
 
-use moeity_formats::{OutputFile, Tensor};
+use moeity_formats::{Checkpoint, OutputFile, Tensor};
 
 use self::agreement::Agreement;
 use self::balance::BalanceArgs;
@@ -22,6 +22,7 @@ use self::report::Report;
 use self::trace::TraceArgs;
 use self::workload::Workload;
 use crate::failure::{Failure, Result, warn};
+use crate::files::Files;
 use crate::output::Output;
 use crate::ranks::RankArgs;
 
@@ -30,6 +31,9 @@ pub struct Args {
     /// A checkpoint's directory, or its id on the Hugging Face hub [default: a built-in layer]
     #[arg(long, value_name = "DIR_OR_HUB_ID", requires_all = ["layer", "input"])]
     model: Option<PathBuf>,
+    /// The branch, tag or commit of a model on the hub [default: main]
+    #[arg(long, value_name = "NAME", requires = "model")]
+    revision: Option<String>,
     /// The model's layer, counted from 0
     #[arg(long, value_name = "N", requires = "model")]
     layer: Option<usize>,
@@ -54,6 +58,33 @@ pub struct Args {
 }
 
 impl Args {
+    pub fn files(&self) -> Result<Files> {
+        if self.ranks.is_child() {
+            return Ok(Files::default());
+        }
+        let files = Files::default()
+            .reads(self.model()?.iter().flat_map(|model| Checkpoint::local_files(model)))
+            .reads(self.input.iter().chain(&self.balance.placement))
+            .writes("--output", self.output.as_ref())
+            .writes("--record", self.balance.record.as_ref());
+        Ok(self.trace.add_to(files, self.ranks.most(self.default_ranks())))
+    }
+
+    /// `--model`, with `--revision` as a hub id spells it.
+    fn model(&self) -> Result<Option<PathBuf>> {
+        match (&self.model, &self.revision) {
+            (Some(model), Some(_)) if model.exists() || model.to_string_lossy().contains('@') => {
+                Err(Failure::usage("--revision needs a hub id that names no revision itself"))
+            }
+            (Some(id), Some(revision)) => Ok(Some(format!("{}@{revision}", id.display()).into())),
+            (model, _) => Ok(model.clone()),
+        }
+    }
+
+    fn default_ranks(&self) -> usize {
+        if self.model.is_some() { 1 } else { 2 }
+    }
+
     fn schedule(&self) -> Schedule {
         let mut balance = self.balance.clone();
         let names_a_file = [&self.model, &balance.placement, &balance.record, &self.trace.trace]
@@ -85,13 +116,12 @@ pub fn execute(args: &Args, output: Output) -> Result<()> {
     };
     let (file, record, schedule) =
         (create(&args.output)?, create(&args.balance.record)?, args.schedule());
-    args.trace.check()?;
-    let (workload, default_ranks) = match (&args.model, args.layer, &args.input) {
-        (Some(model), Some(layer), Some(input)) => (Workload::load(model, layer, input)?, 1),
-        _ => (Workload::built_in()?, 2),
+    let workload = match (args.model()?, args.layer, &args.input) {
+        (Some(model), Some(layer), Some(input)) => Workload::load(&model, layer, input)?,
+        _ => Workload::built_in()?,
     };
     let work = |rank: crate::ranks::Rank<'_>| rank::run(rank, &workload, &schedule)?.encode();
-    let Some(results) = args.ranks.launch(default_ranks, &work)? else { return Ok(()) };
+    let Some(results) = args.ranks.launch(args.default_ranks(), &work)? else { return Ok(()) };
     let (answer, figures): (Answer, Vec<Figures>) = Outcome::join(&results, &workload)?;
 
     let sample = agreement::sample(&workload);

@@ -9,7 +9,8 @@ use moeity_formats::OutputFile;
 
 use super::stopwatch::STAGES;
 use super::workload::Workload;
-use crate::failure::{Failure, Result, warn};
+use crate::failure::{Result, warn};
+use crate::files::Files;
 
 const RECORDING: &str = "load.safetensors";
 /// Of one rank: about a gigabyte of JSON.
@@ -46,14 +47,12 @@ impl TraceArgs {
         }
     }
 
-    /// Checks that the directory can be made and written, and leaves nothing.
-    pub fn check(&self) -> Result<()> {
-        let Some(directory) = &self.trace else { return Ok(()) };
-        let existing = directory.ancestors().find(|path| path.exists()).unwrap_or(".".as_ref());
-        if !existing.is_dir() {
-            return Err(Failure::usage(format!("{} is not a directory", existing.display())));
-        }
-        Ok(OutputFile::new(existing.join(RECORDING)).map(drop)?)
+    /// Adds what [`Self::write`] writes for `ranks` ranks.
+    pub fn add_to(&self, files: Files, ranks: usize) -> Files {
+        let Some(directory) = &self.trace else { return files };
+        let ending = if self.gzip { ".gz" } else { "" };
+        let traces = (0..ranks).map(|rank| format!("rank{rank}_trace.json{ending}"));
+        files.writes_in("--trace", directory, traces.chain([RECORDING.to_owned()]))
     }
 
     /// `encoded` has each rank's trace as [`Trace::to_json`] gave it.

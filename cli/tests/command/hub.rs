@@ -6,10 +6,11 @@ use std::thread;
 
 use serde_json::json;
 
-use crate::mock_hub::{Hub, ID, OLD_ID};
+use crate::mock_hub::{Hub, ID, OLD_ID, etag};
 use crate::support::*;
 
 const WEIGHTS: &str = "model.safetensors";
+const FOLDER: &str = "hf/hub/models--owner--model";
 
 struct Fixture {
     hub: Hub,
@@ -62,7 +63,7 @@ fn a_model_downloads_once_into_the_usual_cache_and_then_needs_no_hub() {
     let it = Fixture::new();
     assert!(it.succeeds(it.run(ID)).contains("downloading model.safetensors"));
     assert_eq!(it.starts(), [None]);
-    let root = it.sandbox.path("hf/hub/models--owner--model");
+    let root = it.sandbox.path(FOLDER);
     let commit = fs::read_to_string(root.join("refs/main")).unwrap();
     let stored = root.join("snapshots").join(commit).join(WEIGHTS);
     assert!(fs::read(&stored).unwrap() == files("mixtral")[WEIGHTS]);
@@ -202,4 +203,104 @@ fn a_model_that_cannot_be_had_is_refused_with_the_reason() {
         it.run(path).fails(2, &["no such directory"]);
     }
     assert!(it.hub.state().requests.is_empty());
+}
+
+#[test]
+fn content_with_another_hash_is_fetched_again_and_never_kept() {
+    for file in [WEIGHTS, "config.json"] {
+        let it = Fixture::new();
+        it.hub.state().corrupt = vec![file; 3];
+        it.run(ID).fails(1, &[file, "does not have the hash"]);
+        let blobs = fs::read_dir(it.sandbox.path(FOLDER).join("blobs")).unwrap();
+        assert_eq!(blobs.count(), usize::from(file == WEIGHTS));
+        it.succeeds(it.run(ID));
+        assert!(it.hub.state().corrupt.is_empty());
+    }
+}
+
+#[test]
+fn another_writers_unfinished_file_is_neither_trusted_nor_written_to() {
+    let (it, weights) = (Fixture::new(), &files("mixtral")[WEIGHTS]);
+    let blob = format!("{FOLDER}/blobs/{}", etag(weights));
+    it.sandbox.put(&format!("{blob}.incomplete"), [7; 1000]);
+    fs::hard_link(it.sandbox.path(&format!("{blob}.incomplete")), it.sandbox.path("theirs"))
+        .unwrap();
+    // As where there are no locks.
+    it.sandbox.put("hf/hub/.locks", "");
+    it.succeeds(it.run(ID));
+    assert_eq!(it.starts(), [Some(1000), None]);
+    assert!(it.sandbox.get(&blob) == *weights && it.sandbox.get("theirs") == [7; 1000]);
+    assert_eq!(fs::read_dir(it.sandbox.path(FOLDER).join("blobs")).unwrap().count(), 2);
+}
+
+#[test]
+fn a_busy_hub_is_asked_again_when_it_says() {
+    let it = Fixture::new();
+    let (at_once, reset) = ("retry-after: 0\r\n", "ratelimit: \"resolvers\";r=0;t=0\r\n");
+    it.hub.state().refusals = vec![Some((429, at_once)); 7];
+    it.run(ID).fails(1, &["429"]);
+    assert_eq!(it.hub.state().refusals.len(), 1);
+    // Each request is refused once.
+    let refusals = [(429, ""), (503, at_once), (429, reset), (408, at_once)];
+    it.hub.state().refusals = refusals.iter().rev().flat_map(|&it| [None, Some(it)]).collect();
+    let log = it.succeeds(it.run(ID));
+    assert_eq!(
+        [log.matches("waiting 1s").count(), log.matches("waiting 0").count()],
+        [1, 3],
+        "{log}"
+    );
+    // What is cached does not wait.
+    it.hub.state().refusals = vec![Some((429, ""))];
+    assert_eq!(it.succeeds(it.run(ID)), "");
+}
+
+#[test]
+fn a_redirect_within_the_hub_is_followed_however_it_is_spelt() {
+    for scheme in ["http:", ""] {
+        let it = Fixture::new();
+        it.hub.state().redirect_prefix = it.hub.url.replace("http:", scheme);
+        it.hub.state().token = Some("made-up");
+        it.succeeds(it.run(OLD_ID).env("HUGGING_FACE_HUB_TOKEN", "made-up"));
+    }
+}
+
+#[test]
+fn the_offline_setting_of_transformers_counts_unless_the_hubs_is_set() {
+    let it = Fixture::new();
+    let call = || it.run(ID).env("TRANSFORMERS_OFFLINE", "1");
+    call().env("HF_HUB_OFFLINE", "").fails(2, &["TRANSFORMERS_OFFLINE is set"]);
+    assert!(it.hub.state().requests.is_empty());
+    it.succeeds(call());
+}
+
+#[test]
+fn a_revision_is_a_branch_a_tag_or_a_commit() {
+    let (it, other, commit) = (Fixture::new(), local_output("olmoe"), format!("{:040x}", 5));
+    it.hub.state().revisions.insert("refs%2Fpr%2F1".to_owned(), (5, files("olmoe")));
+    assert!(it.run(ID).words("--revision refs/pr/1").succeeds().bytes == other);
+    assert_eq!(it.sandbox.get(&format!("{FOLDER}/refs/refs/pr/1")), commit.as_bytes());
+    it.succeeds(it.run(ID));
+    it.hub.downloads();
+    let offline = it.run(&format!("hf://{ID}@refs%2Fpr%2F1")).env("HF_HUB_OFFLINE", "1");
+    assert!(offline.succeeds().bytes == other);
+    assert!(it.run(&format!("{ID}@{commit}")).succeeds().bytes == other);
+    assert!(it.hub.state().requests.is_empty());
+
+    it.hub.state().revisions.clear();
+    it.run(ID).words("--revision refs/pr/1").fails(2, &["has no revision refs/pr/1"]);
+    it.run("out").words("--revision v2").fails(2, &["needs a hub id"]);
+}
+
+#[test]
+fn nothing_is_written_into_the_cache() {
+    let it = Fixture::new();
+    it.succeeds(it.run(ID));
+    let snapshot = format!("{FOLDER}/snapshots/{:040x}", 0);
+    let blob = format!("{FOLDER}/blobs/{}", etag(&files("mixtral")[WEIGHTS]));
+    fs::hard_link(it.sandbox.path(&blob), it.sandbox.path("hard")).unwrap();
+    it.run(ID).words("--record hard").fails(2, &["both read and written"]);
+    for path in [format!("{snapshot}/{WEIGHTS}"), blob, format!("{FOLDER}/refs/main")] {
+        it.sandbox.moeity("run --output").words(&path).fails(2, &["Hugging Face cache"]);
+    }
+    it.succeeds(it.run(ID));
 }

@@ -56,3 +56,70 @@ fn bad_files_are_bad_input() {
     fs::write(sandbox.path("a.json"), r#"{"logical_count": [[1, -1]]}"#).unwrap();
     load().words("a.json").fails(2, &["a.json", "negative"]);
 }
+
+/// Has `d/a.json` and `d/b.json`, whose sum is [`SUM`].
+fn folder() -> Sandbox {
+    let sandbox = Sandbox::new();
+    sandbox.put("d/a.json", r#"{"logical_count": [[4, 3, 0, 1]]}"#);
+    sandbox.put("d/b.json", r#"{"logical_count": [[5, 0, 2, 1]]}"#);
+    sandbox
+}
+
+const SUM: [[u64; 4]; 1] = [[9, 3, 2, 2]];
+
+fn total(sandbox: &Sandbox, words: &str) -> Value {
+    sandbox.moeity("load --json").words(words).succeeds().json()["logical_count"].take()
+}
+
+#[test]
+fn a_file_counts_once_however_it_is_named() {
+    let sandbox = folder();
+    std::os::unix::fs::symlink("a.json", sandbox.path("d/latest.json")).unwrap();
+    fs::hard_link(sandbox.path("d/b.json"), sandbox.path("hard")).unwrap();
+    for words in ["d", "d d/a.json", "d ./d/../d", "hard d", "d/a.json d/b.json d/latest.json"] {
+        assert_eq!(total(&sandbox, words), json!(SUM), "{words}");
+    }
+}
+
+#[test]
+fn a_folders_own_sums_and_plans_do_not_count() {
+    let sandbox = folder();
+    for _ in 0..2 {
+        assert_eq!(total(&sandbox, "d --output d/sum.json"), json!(SUM));
+        sandbox.moeity("plan d --ranks 2 --slots 4 --output d/plan.json").succeeds();
+    }
+    sandbox.put("d/printed.json", sandbox.moeity("load d --json").succeeds().stdout);
+    assert!(sandbox.moeity("load d").succeeds().stderr.contains("sum.json is a sum"));
+    sandbox.put("d/c.json", r#"{"logical_count": [[1, 1, 1, 1]]}"#);
+    assert_eq!(total(&sandbox, "d --output d/sum.json"), json!([[10, 4, 3, 3]]));
+}
+
+#[test]
+fn a_folder_of_sums_adds_up_without_their_total() {
+    let sandbox = folder();
+    sandbox.moeity("load d/a.json --output out/a.json").succeeds();
+    sandbox.moeity("load d/b.json --output out/b.json").succeeds();
+    fs::rename(sandbox.path("out"), sandbox.path("days")).unwrap();
+    fs::create_dir(sandbox.path("out")).unwrap();
+    for _ in 0..2 {
+        assert_eq!(total(&sandbox, "days --output days/all.json"), json!(SUM));
+    }
+    sandbox.moeity("load days --output days/a.json").fails(2, &["both read and written"]);
+}
+
+#[test]
+fn a_likely_copy_is_counted_with_a_warning() {
+    let sandbox = folder();
+    sandbox.put("copy.json", sandbox.get("d/a.json"));
+    let warning = |words| sandbox.moeity("load").words(words).succeeds().stderr;
+    assert_eq!(warning("d --output sum.json"), "");
+    assert!(warning("d copy.json").contains("copy.json has the same load as d/a.json"));
+    assert!(warning("d sum.json").contains("sum.json has the same load as the other files"));
+}
+
+#[test]
+fn a_run_that_is_both_traced_and_recorded_counts_once() {
+    let sandbox = Sandbox::new();
+    sandbox.moeity("run --backend cpu --trace out --record out/run.safetensors").succeeds();
+    assert_eq!(total(&sandbox, "out"), total(&sandbox, "out/run.safetensors"));
+}

@@ -1,7 +1,9 @@
 //! The built binary, as a user runs it.
 
 mod compatibility;
+mod files;
 mod hub;
+mod layers;
 mod load;
 mod mock_hub;
 mod plan;

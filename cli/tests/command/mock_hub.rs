@@ -1,15 +1,18 @@
 //! A hub and its CDN on two loopback ports, answering as huggingface.co does.
 
 use std::collections::BTreeMap;
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{self, BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread;
 
+use ring::digest::{SHA1_FOR_LEGACY_USE_ONLY as SHA1, SHA256, digest};
+
 pub const ID: &str = "owner/model";
 /// An earlier name of the model.
 pub const OLD_ID: &str = "owner/renamed";
+
+pub type Files = BTreeMap<String, Vec<u8>>;
 
 #[derive(Clone, Debug)]
 pub struct Request {
@@ -20,10 +23,25 @@ pub struct Request {
     pub start: Option<usize>,
 }
 
+impl Request {
+    fn file(&self) -> &str {
+        self.path.rsplit('/').next().unwrap()
+    }
+}
+
 #[derive(Default)]
+
 pub struct State {
-    pub files: BTreeMap<String, Vec<u8>>,
+    pub files: Files,
     pub commit: u32,
+    /// Other revisions, as a URL spells them, each with its commit and its files.
+    pub revisions: BTreeMap<String, (u32, Files)>,
+    /// What comes before the path in the redirect of a renamed model.
+    pub redirect_prefix: String,
+    /// The status and the headers of the next answers, last first. `None` is the usual answer.
+    pub refusals: Vec<Option<(u16, &'static str)>>,
+    /// The files whose next downloads have one wrong bit, last first.
+    pub corrupt: Vec<&'static str>,
     /// The token that the model needs.
     pub token: Option<&'static str>,
     /// Closes every connection without an answer.
@@ -43,7 +61,7 @@ pub struct Hub {
 }
 
 impl Hub {
-    pub fn serve(files: BTreeMap<String, Vec<u8>>) -> Self {
+    pub fn serve(files: Files) -> Self {
         let state = Arc::new(Mutex::new(State { files, ..State::default() }));
         let listeners = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
         let [url, cdn] =
@@ -68,7 +86,7 @@ impl Hub {
     /// The CDN's requests since the last call: each one's file, and where its range starts.
     pub fn downloads(&self) -> Vec<(String, Option<usize>)> {
         let requests = std::mem::take(&mut self.state().requests).into_iter();
-        requests.filter(|r| r.is_cdn).map(|r| (r.path[1..].to_owned(), r.start)).collect()
+        requests.filter(|r| r.is_cdn).map(|r| (r.file().to_owned(), r.start)).collect()
     }
 }
 
@@ -92,7 +110,16 @@ impl State {
         if self.is_down {
             return Ok(());
         }
-        let (status, headers, mut body) = self.response(&request, cdn);
+        let (status, headers, mut body) = match self.refusals.pop().flatten() {
+            Some((status, headers)) => (status, headers.to_owned(), vec![]),
+            None => self.response(&request, cdn),
+        };
+        if request.is_get
+            && status < 300
+            && self.corrupt.pop_if(|it| *it == request.file()).is_some()
+        {
+            *body.last_mut().unwrap() ^= 1;
+        }
         let length = format!("content-length: {}", body.len());
         write!(stream, "HTTP/1.1 {status} \r\n{headers}{length}\r\nconnection: close\r\n\r\n")?;
         if request.is_cdn
@@ -109,28 +136,50 @@ impl State {
     fn response(&self, request: &Request, cdn: &str) -> (u16, String, Vec<u8>) {
         let path = &request.path[1..];
         if request.is_cdn {
+            let (revision, name) = path.split_once('/').unwrap();
+            let file = &self.revision(revision).unwrap().1[name];
             return match request.start.filter(|_| !self.ignores_ranges) {
-                Some(start) => (206, String::new(), self.files[path][start..].to_vec()),
-                None => (200, String::new(), self.files[path].clone()),
+                Some(start) => (206, String::new(), file[start..].to_vec()),
+                None => (200, String::new(), file.clone()),
             };
         }
         if let Some(rest) = path.strip_prefix(OLD_ID) {
-            return (307, format!("location: /{ID}{rest}\r\n"), vec![]);
+            return (307, format!("location: {}/{ID}{rest}\r\n", self.redirect_prefix), vec![]);
         }
         let is_allowed = self.token.is_none() || request.token.as_deref() == self.token;
-        let Some(name) = path.strip_prefix(&format!("{ID}/resolve/main/")).filter(|_| is_allowed)
-        else {
+        let Some(rest) = path.strip_prefix(&format!("{ID}/resolve/")).filter(|_| is_allowed) else {
             return (401, String::new(), vec![]);
         };
-        let Some(file) = self.files.get(name) else { return (404, String::new(), vec![]) };
-        let mut hasher = DefaultHasher::new();
-        file.hash(&mut hasher);
-        let etag = format!("etag: \"{:x}\"\r\n", hasher.finish());
-        let commit = format!("x-repo-commit: {:040x}\r\n", self.commit);
+        let (revision, name) = rest.split_once('/').unwrap();
+        let Some((commit, files)) = self.revision(revision) else {
+            return (404, "x-error-code: RevisionNotFound\r\n".to_owned(), vec![]);
+        };
+        let Some(file) = files.get(name) else { return (404, String::new(), vec![]) };
+        let commit = format!("x-repo-commit: {commit:040x}\r\n");
         if name.ends_with(".json") {
-            return (200, commit + &etag, file.clone());
+            let blob = [format!("blob {}\0", file.len()).as_bytes(), file].concat();
+            let etag = hex(digest(&SHA1, &blob).as_ref());
+            return (200, format!("{commit}etag: \"{etag}\"\r\n"), file.clone());
         }
-        let linked = format!("x-linked-{etag}x-linked-size: {}\r\n", file.len());
-        (302, format!("{commit}{linked}location: {cdn}/{name}\r\n"), b"Found".to_vec())
+        let linked =
+            format!("x-linked-etag: \"{}\"\r\nx-linked-size: {}\r\n", etag(file), file.len());
+        (302, format!("{commit}{linked}location: {cdn}/{rest}\r\n"), b"Found".to_vec())
     }
+
+    fn revision(&self, wanted: &str) -> Option<(u32, &Files)> {
+        let others = self.revisions.iter().map(|(name, (commit, files))| (&**name, *commit, files));
+        let mut all = others.chain([("main", self.commit, &self.files)]);
+        let found =
+            all.find(|(name, commit, _)| *name == wanted || format!("{commit:040x}") == wanted);
+        found.map(|(_, commit, files)| (commit, files))
+    }
+}
+
+/// Of a large file.
+pub fn etag(file: &[u8]) -> String {
+    hex(digest(&SHA256, file).as_ref())
+}
+
+fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }

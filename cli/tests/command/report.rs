@@ -140,6 +140,38 @@ fn other_engines_files_are_read() {
     assert!(sandbox.moeity("report load.json").succeeds().stdout.contains("2 of layer 1"));
 }
 
+/// Each rank's rows over the mean.
+fn loads(sandbox: &Sandbox, words: &str) -> Vec<f64> {
+    let report = sandbox.moeity("report --ranks 2 --json").words(words).succeeds().json();
+    let load = |rank: &Value| (rank["load"].as_f64().unwrap() * 100.0).round() / 100.0;
+    report["ranks"].as_array().unwrap().iter().map(load).collect()
+}
+
+#[test]
+fn load_that_is_not_in_whole_counts_keeps_its_ratios() {
+    let sandbox = Sandbox::new();
+    for scale in [1.0, 1e-3, 1e-300, 1e30] {
+        let load = json!({"logical_count": [([0.4, 0.4, 0.6, 1.4].map(|it| it * scale))]});
+        sandbox.put("load.json", load.to_string());
+        assert_eq!(loads(&sandbox, "load.json"), [0.57, 1.43], "{scale}");
+    }
+}
+
+#[test]
+fn load_counts_once() {
+    let sandbox = Sandbox::new();
+    sandbox.put("other.json", r#"{"logical_count": [[0, 0, 0, 0], [32, 0, 0, 0], [0, 0, 0, 0]]}"#);
+    for name in ["meta_info.json", "rank0.safetensors", "rank1.safetensors"] {
+        sandbox.put(&format!("d/{name}"), fs::read(data("load/trtllm").join(name)).unwrap());
+    }
+    sandbox.moeity("load d --output d/sum.json").succeeds();
+    fs::hard_link(sandbox.path("other.json"), sandbox.path("hard")).unwrap();
+    // The statistics have 16 rows for each rank.
+    for words in ["d", "d/meta_info.json d/rank0.safetensors d/rank1.safetensors", "d hard"] {
+        assert_eq!(loads(&sandbox, &format!("other.json {words}")), [1.5, 0.5], "{words}");
+    }
+}
+
 #[test]
 fn bad_input_is_refused_and_nothing_is_written() {
     let sandbox = Sandbox::new();

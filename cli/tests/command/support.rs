@@ -81,12 +81,22 @@ impl Sandbox {
         self.0.path().join(name)
     }
 
+    pub fn put(&self, name: &str, content: impl AsRef<[u8]>) {
+        fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
+        fs::write(self.path(name), content).unwrap();
+    }
+
+    pub fn get(&self, name: &str) -> Vec<u8> {
+        fs::read(self.path(name)).unwrap()
+    }
+
     /// `moeity` with `words`, away from the user's hub settings and the network.
     pub fn moeity(&self, words: &str) -> Call {
         let mut command = Command::new(env!("CARGO_BIN_EXE_moeity"));
         for (name, _) in std::env::vars_os() {
             let upper = name.to_string_lossy().to_uppercase();
-            if upper.starts_with("HF_") || upper.starts_with("HUGGING") || upper.ends_with("_PROXY")
+            if ["HF_", "HUGGING", "TRANSFORMERS_"].iter().any(|it| upper.starts_with(it))
+                || upper.ends_with("_PROXY")
             {
                 command.env_remove(name);
             }

@@ -32,7 +32,7 @@ pub(crate) fn first_bytes(path: &Path) -> Result<Vec<u8>> {
     if found.is_dir() {
         return Err(Error::input(path, "is a directory, not a file"));
     } else if found.is_file() {
-        File::open(path).and_then(|it| it.take(16).read_to_end(&mut start)).map_err(unreadable)?;
+        File::open(path).and_then(|it| it.take(64).read_to_end(&mut start)).map_err(unreadable)?;
     }
     Ok(start)
 }

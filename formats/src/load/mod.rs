@@ -1,10 +1,11 @@
 //! Expert load, from any engine's files.
 
 mod sglang;
+mod sources;
 mod trtllm;
 
 use std::fmt;
-use std::fs;
+use std::hash::{DefaultHasher, Hasher};
 use std::path::{Path, PathBuf};
 
 use moeity_balance::Load;
@@ -12,6 +13,7 @@ use moeity_balance::Load;
 use crate::document::{Document, first_bytes, is_safetensors};
 use crate::table::Table;
 use crate::{Error, ModelConfig, OutputFile, Result, TensorFile, recording};
+pub use sources::LoadSources;
 
 /// A kind of file that holds load.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -46,15 +48,26 @@ pub struct LoadFiles {
     pub load: Load,
     /// Each file that was read.
     pub files: Vec<(PathBuf, LoadFormat)>,
+    /// For the command: the files that were passed over, and those that look like copies.
+    #[doc(hidden)]
+    pub warnings: Vec<String>,
 }
 
-/// Sums files of any [`LoadFormat`], and directories of them, one file at a time.
+/// Sums files of any [`LoadFormat`], and directories of them, one file at a time. A file counts
+/// once, however often it is named, and a directory's earlier sums and plans do not count.
 ///
 /// With a `config`, the load has a row for each of the model's layers, even if the files leave out
 /// the dense ones.
 pub fn read_load(paths: &[impl AsRef<Path>], config: Option<&ModelConfig>) -> Result<LoadFiles> {
+    let LoadSources { files, warnings } = LoadSources::of(paths)?;
+    let found = sum(files, config)?;
+    Ok(LoadFiles { warnings: [warnings, found.warnings].concat(), ..found })
+}
+
+fn sum(paths: Vec<PathBuf>, config: Option<&ModelConfig>) -> Result<LoadFiles> {
     let (mut files, mut sum) = (Vec::<(PathBuf, LoadFormat)>::new(), None::<Load>);
-    for path in expand(paths)? {
+    let mut digests = Vec::new();
+    for path in paths {
         let (format, mut table) = read_table(&path)?;
         // TensorRT-LLM's files end at their rank's last layer.
         let may_end_early = |format| format == LoadFormat::TrtllmStatistics;
@@ -63,12 +76,13 @@ pub fn read_load(paths: &[impl AsRef<Path>], config: Option<&ModelConfig>) -> Re
         }
         let invalid = |cause| Error::input(&path, cause);
         let mut load = Load::new(table.rows, table.cols, table.values).map_err(invalid)?;
+        digests.push(digest(&load, 1.0));
         if let Some(mut sum) = sum {
             if may_end_early(format) {
-                load = padded(load, sum.layers()).map_err(invalid)?;
+                load = load.with_layers(sum.layers().max(load.layers())).map_err(invalid)?;
             }
             if files.iter().all(|file| may_end_early(file.1)) {
-                sum = padded(sum, load.layers()).map_err(invalid)?;
+                sum = sum.with_layers(sum.layers().max(load.layers())).map_err(invalid)?;
             }
             let first = files[0].0.display();
             let unlike = |why| Error::input(&path, format!("cannot be added to {first}: {why}"));
@@ -77,7 +91,26 @@ pub fn read_load(paths: &[impl AsRef<Path>], config: Option<&ModelConfig>) -> Re
         sum = Some(load);
         files.push((path, format));
     }
-    Ok(LoadFiles { load: sum.ok_or_else(|| Error::input("load", "no file was named"))?, files })
+    let load = sum.ok_or_else(|| Error::input("load", "no file was named"))?;
+    // Ranks and runs may well agree, so a likely copy is counted, with a warning.
+    let half = digest(&load, 0.5);
+    let warning = digests.iter().enumerate().rev().find_map(|(at, &digest)| {
+        let twin = digests[..at].iter().position(|&it| digest.is_some() && it == digest);
+        let like = match twin {
+            Some(twin) => files[twin].0.display().to_string(),
+            None if digest.is_some() && digest == half => "the other files together".to_owned(),
+            None => return None,
+        };
+        Some(format!("{} has the same load as {like}, and is added to it", files[at].0.display()))
+    });
+    Ok(LoadFiles { load, files, warnings: Vec::from_iter(warning) })
+}
+
+/// A hash of `load` times `factor`, unless it is all zeros.
+fn digest(load: &Load, factor: f64) -> Option<u64> {
+    let (mut hasher, counts) = (DefaultHasher::new(), || load.rows().flatten());
+    counts().for_each(|count| hasher.write_u64((count * factor).to_bits()));
+    counts().any(|&count| count > 0.0).then(|| hasher.finish())
 }
 
 impl OutputFile {
@@ -96,45 +129,6 @@ fn read_table(path: &Path) -> Result<(LoadFormat, Table)> {
         true => (LoadFormat::Recording, recording::logical_totals(&file)?),
         false => (LoadFormat::TrtllmStatistics, trtllm::read(path, &file)?),
     })
-}
-
-/// The files that `paths` stand for. `meta_info.json` stands for the ranks' files beside it,
-/// unless some of those are named too.
-fn expand(paths: &[impl AsRef<Path>]) -> Result<Vec<PathBuf>> {
-    let mut files = Vec::new();
-    let paths = || paths.iter().map(AsRef::as_ref);
-    for path in paths() {
-        if path.is_dir() {
-            files.extend(files_in(path)?);
-        } else if !(path.ends_with(trtllm::META) && path.is_file()) {
-            files.push(path.to_owned());
-        } else if !paths().any(|it| trtllm::is_rank_file(it) && it.parent() == path.parent()) {
-            let parent = path.parent().filter(|parent| !parent.as_os_str().is_empty());
-            files.extend(files_in(parent.unwrap_or(Path::new(".")))?);
-        }
-    }
-    Ok(files)
-}
-
-/// Files of the first kind that a directory has, since others are often copies or plans of those.
-fn files_in(directory: &Path) -> Result<Vec<PathBuf>> {
-    let listed = fs::read_dir(directory).and_then(|it| it.map(|entry| Ok(entry?.path())).collect());
-    let mut files: Vec<PathBuf> = listed.map_err(|cause| Error::unreadable(directory, &cause))?;
-    let is_hidden = |name: &std::ffi::OsStr| name.as_encoded_bytes().starts_with(b".");
-    files.retain(|file| file.is_file() && !file.file_name().is_some_and(is_hidden));
-    files.sort();
-    let ends = |file: &Path, with| file.extension().is_some_and(|it| it.eq_ignore_ascii_case(with));
-    let kinds: [&dyn Fn(&Path) -> bool; 4] = [
-        &trtllm::is_rank_file,
-        &|file| ends(file, "pt"),
-        &|file| ends(file, "safetensors"),
-        &|file| ends(file, "json") && !file.ends_with(trtllm::META),
-    ];
-    let kind = kinds.into_iter().find(|is_kind| files.iter().any(|file| is_kind(file)));
-    let kind = kind
-        .ok_or_else(|| Error::input(directory, "has no .pt, .safetensors or .json file of load"))?;
-    files.retain(|file| kind(file));
-    Ok(files)
 }
 
 /// Gives `table` the rows of the model's layers.
@@ -167,13 +161,6 @@ fn fit(path: &Path, mut table: Table, config: &ModelConfig, may_end_early: bool)
         ));
     }
     Ok(Table { rows: rows.max(layers), ..table })
-}
-
-fn padded(load: Load, layers: usize) -> moeity_core::Result<Load> {
-    let layers = layers.max(load.layers());
-    let mut values: Vec<_> = load.rows().flatten().copied().collect();
-    values.resize(layers * load.experts(), 0.0);
-    Load::new(layers, load.experts(), values)
 }
 
 /// Finds the first count that cannot be one, and says why.

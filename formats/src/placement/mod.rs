@@ -37,6 +37,8 @@ struct Model {
     expert_layers: Vec<usize>,
     /// Further layers that the file may have.
     draft_layers: usize,
+    /// Whether it is known only from a load, in which a layer with experts may have been idle.
+    is_guess: bool,
 }
 
 impl Model {
@@ -46,6 +48,7 @@ impl Model {
             experts: config.spec.experts,
             expert_layers: config.expert_layers()?,
             draft_layers: config.draft_layers()?,
+            is_guess: false,
         })
     }
 }
@@ -62,7 +65,8 @@ pub fn read_placement(
     let (path, model) = (path.as_ref(), config.map(Model::of).transpose()?);
     let map = read_map(path)?;
     let topology = Topology::new(ranks, map.slots).map_err(|why| Error::input(path, why))?;
-    place(&map, topology, model).map_err(|why| Error::input(path, why))
+    let file = place(&map, topology, model).map_err(|why| Error::input(path, why))?;
+    Ok(file.placement)
 }
 
 /// Like [`read_placement`], for a placement of `topology` from which to plan for `load`. Without a
@@ -73,26 +77,61 @@ pub fn read_placement_for(
     load: &Load,
     config: Option<&ModelConfig>,
 ) -> Result<Placement> {
-    let (path, layers) = (path.as_ref(), load.layers());
-    let loaded = load.rows().enumerate().filter(|(_, row)| row.iter().any(|&count| count > 0.0));
-    let expert_layers = match config.map(ModelConfig::dense_layers).transpose()? {
-        Some(dense) => (0..layers).filter(|layer| !dense.contains(layer)).collect(),
-        None => loaded.map(|(layer, _)| layer).collect(),
-    };
-    let draft_layers = config.map_or(Ok(0), ModelConfig::draft_layers)?;
-    let model = Model { layers, experts: load.experts(), expert_layers, draft_layers };
-    let placed = place(&read_map(path)?, topology, Some(model)).and_then(|placement| {
-        let table = placement.rows().take(layers).flatten().copied().collect();
-        Placement::new(topology, load.experts(), table).map_err(|why| why.to_string())
-    });
-    placed.map_err(|why| Error::input(path, why))
+    let whole = PlacementFile::read(path.as_ref(), topology, load, config)?.placement;
+    let table = whole.rows().take(load.layers()).flatten().copied().collect();
+    Placement::new(topology, load.experts(), table).map_err(|why| Error::input(path, why))
+}
+
+/// All of a file from which to plan.
+#[derive(Debug)]
+pub struct PlacementFile {
+    /// By layer number. It goes on past the load's last layer if the file does.
+    pub placement: Placement,
+    /// The layers that the file has a row for.
+    pub layers: Vec<usize>,
+    /// The engine whose file it is.
+    pub format: PlacementFormat,
+}
+
+impl PlacementFile {
+    /// Takes the arguments of [`read_placement_for`].
+    pub fn read(
+        path: &Path,
+        topology: Topology,
+        load: &Load,
+        config: Option<&ModelConfig>,
+    ) -> Result<Self> {
+        let (map, layers) = (read_map(path)?, load.layers());
+        let has_load = |(_, row): &(usize, &[f64])| row.iter().any(|&count| count > 0.0);
+        let (expert_layers, draft_layers) = match config {
+            Some(config) => {
+                let dense = config.dense_layers()?;
+                let drafts = (config.layers()? + config.draft_layers()?).saturating_sub(layers);
+                ((0..layers).filter(|layer| !dense.contains(layer)).collect(), drafts)
+            }
+            // Only rows that have numbers can be told to lie past the load's.
+            None => (
+                load.rows().enumerate().filter(has_load).map(|(layer, _)| layer).collect(),
+                if map.layers.is_some() { MAX_LAYERS } else { 0 },
+            ),
+        };
+        let is_guess = config.is_none();
+        let model =
+            Model { layers, experts: load.experts(), expert_layers, draft_layers, is_guess };
+        place(&map, topology, Some(model)).map_err(|why| Error::input(path, why))
+    }
+}
+
+/// Whether the file has no key but a placement's, unlike a dump or an engine's options.
+pub fn is_only_placement(path: &Path) -> bool {
+    path.is_file() && Document::open(path).is_ok_and(|it| read::has_nothing_else(it.root()))
 }
 
 fn read_map(path: &Path) -> Result<Map> {
     read::map(Document::open(path)?.root()).map_err(|why| Error::input(path, why))
 }
 
-fn place(map: &Map, topology: Topology, model: Option<Model>) -> Result<Placement, String> {
+fn place(map: &Map, topology: Topology, model: Option<Model>) -> Result<PlacementFile, String> {
     let (slots, ranks) = (topology.slots(), topology.ranks());
     if map.slots != slots {
         return Err(format!("has {} slots in a layer, not {slots}", map.slots));
@@ -113,10 +152,16 @@ fn place(map: &Map, topology: Topology, model: Option<Model>) -> Result<Placemen
     let trivial = Placement::trivial(topology, layers.unwrap_or(0), experts);
     let mut table: Vec<_> =
         trivial.map_err(|why| why.to_string())?.rows().flatten().copied().collect();
-    for (layer, row) in numbers.into_iter().zip(ids.chunks(slots)) {
+    for (layer, row) in numbers.iter().zip(ids.chunks(slots)) {
         table[layer * slots..][..slots].copy_from_slice(row);
     }
-    Placement::new(topology, experts, table).map_err(|why| why.to_string())
+    let placement = Placement::new(topology, experts, table).map_err(|why| why.to_string())?;
+    let format = match (&map.layers, map.ranks) {
+        (Some(_), _) => PlacementFormat::Trtllm,
+        (None, Some(_)) => PlacementFormat::Ascend,
+        (None, None) => PlacementFormat::Sglang,
+    };
+    Ok(PlacementFile { placement, layers: numbers, format })
 }
 
 /// The layer of each of the file's rows.
@@ -125,10 +170,14 @@ fn layer_numbers(map: &Map, model: Option<&Model>) -> Result<Vec<usize>, String>
     if rows > MAX_LAYERS {
         return Err(format!("has {rows} layers, above the limit of {MAX_LAYERS}"));
     }
-    let Some(Model { layers, expert_layers, draft_layers, .. }) = model else {
+    let Some(Model { layers, expert_layers, draft_layers, is_guess, .. }) = model else {
         return Ok(map.layers.clone().unwrap_or_else(|| (0..rows).collect()));
     };
-    let (all, sparse) = (*layers..layers + draft_layers + 1, expert_layers.len());
+    let sparse = expert_layers.len();
+    let fits_all = (*layers..=layers + draft_layers).contains(&rows);
+    let fits_sparse = (sparse..=sparse + draft_layers).contains(&rows);
+    // With as many draft layers as dense ones both fit, and the file's engine decides.
+    let is_sparse = fits_sparse && (map.ranks.is_some() || !fits_all);
     match &map.layers {
         Some(numbers) => {
             if let Some(layer) = expert_layers.iter().find(|layer| !numbers.contains(layer)) {
@@ -138,14 +187,13 @@ fn layer_numbers(map: &Map, model: Option<&Model>) -> Result<Vec<usize>, String>
             }
             Ok(numbers.clone())
         }
-        None if all.contains(&rows) && (rows == *layers || map.ranks.is_none()) => {
-            Ok((0..rows).collect())
-        }
-        None if (sparse..=sparse + draft_layers).contains(&rows) => {
+        None if is_sparse => {
             Ok(expert_layers.iter().copied().chain(*layers..).take(rows).collect())
         }
-        None => {
-            Err(format!("has {rows} layers, expected {layers}, or the {sparse} that have experts"))
-        }
+        None if fits_all && (rows == *layers || map.ranks.is_none()) => Ok((0..rows).collect()),
+        None => Err(format!(
+            "has {rows} layers, expected {layers}, or the {sparse} that have experts{}",
+            if *is_guess { "; the model's config would say which layers they are" } else { "" }
+        )),
     }
 }

@@ -26,6 +26,13 @@ pub(crate) fn is_placement(root: Node) -> bool {
     [SGLANG[0], ASCEND, TRTLLM].iter().any(|key| root.get(key).is_ok_and(|it| it.is_some()))
 }
 
+/// Whether a new placement in its place would lose nothing else.
+pub(super) fn has_nothing_else(root: Node) -> bool {
+    let known =
+        [SGLANG[0], ASCEND, "moe_layer_count", TRTLLM, "num_slots", "layer_updates_per_iter"];
+    root.entries().is_ok_and(|entries| entries.iter().all(|(key, _)| known.contains(&&**key)))
+}
+
 pub(super) fn map(mut root: Node) -> Result<Map, Reason> {
     // TensorRT-LLM also takes the balancer's keys inside its options.
     for key in ["moe_config", "load_balancer"] {

@@ -88,6 +88,8 @@ impl TraceFile {
         let path = &file.path;
         if path.file_name().is_none() || fs::metadata(path).is_ok_and(|found| !found.is_file()) {
             return Err(FileError::input(path, "is not a plain file to write"));
+        } else if fs::metadata(path).is_ok_and(|found| found.permissions().readonly()) {
+            return Err(FileError::input(path, "is write-protected"));
         } else if file.has_extension("rpd") && !cfg!(feature = "rpd") {
             return Err(FileError::input(path, "needs a build with the feature `rpd`"));
         }
