@@ -157,10 +157,11 @@ fn a_bad_file_is_refused_by_its_name() {
 }
 
 #[test]
-fn the_output_may_replace_the_input() {
+fn the_output_may_not_replace_the_input() {
     let sandbox = Sandbox::new();
     write(sandbox.path("file"), &case("mixtral"));
     let config = data("routers/mixtral.config.json");
-    sandbox.moeity("route --input file --output file").flag("--config", config).succeeds();
-    assert_same_routes(&read(sandbox.path("file")), &case("mixtral"), 1e-5, "mixtral");
+    let call = sandbox.moeity("route --input file --output file").flag("--config", config);
+    call.fails(2, &["both read and written"]);
+    assert_eq!(read(sandbox.path("file")), case("mixtral"));
 }
