@@ -84,3 +84,11 @@ fn each_instruction_gives_what_the_manual_says() {
         assert_eq!(run(text).map(|words| words[63]), Ok(expected), "{text}");
     }
 }
+
+#[test]
+fn cache_hints_change_no_result() {
+    let body = "griddepcontrol.wait; prefetch.global.L2 [%own+4096];
+        st.global.cs.u32 [%own], 5; red.relaxed.gpu.global.add.u32 [%own], 2;
+        ld.global.nc.L1::no_allocate.L2::128B.u32 %r, [%own];";
+    assert_eq!(run(body), Ok([7; 64]));
+}
