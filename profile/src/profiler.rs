@@ -295,7 +295,10 @@ impl Drop for Profiler {
             return std::mem::forget(self.control.clone());
         }
         self.control.stop();
-        let _ = self.end_step(&self.stream).and_then(|()| self.stream.synchronize());
+        // A garbage collector may get here in the middle of a capture.
+        if self.stream.can_wait() {
+            let _ = self.end_step(&self.stream).and_then(|()| self.stream.synchronize());
+        }
         lock(&self.control.0.schedule).is_abandoned = true;
         let _ = self.control.join();
     }

@@ -12,6 +12,7 @@ use crate::device::{Device, arrays};
 use crate::dlpack::{Exported, hull, span_of};
 use crate::error::{Result, invalid, wrong_type};
 use crate::experts::{Bundled, GatedMlp};
+use crate::sharing::Reading;
 use crate::storage::Storage;
 
 pub enum Chosen<'a> {
@@ -53,6 +54,11 @@ pub struct Function<'a> {
     arguments: Vec<(&'static str, Storage)>,
     device: Device,
     raised: Option<PyErr>,
+}
+
+/// Holds all borrowed weights in place, if `experts` are the bundled ones.
+pub fn begin_reading(experts: &Object<'_>) -> Result<Option<Reading>> {
+    experts.cast::<GatedMlp>().map_or(Ok(None), |it| it.get().begin_reading(it.py()))
 }
 
 /// Borrows the bundled experts, if that is what `experts` is, with room for `rows`.

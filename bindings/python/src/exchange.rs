@@ -9,7 +9,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
 use crate::ahead::{Demand, announce};
-use crate::batch::{Chosen, Exposed, bundled};
+use crate::batch::{Chosen, Exposed, begin_reading, bundled};
 use crate::call::{Call, Object, With, shared_rows, with_status};
 use crate::device::Device;
 use crate::error::{Result, invalid};
@@ -45,6 +45,22 @@ impl Endpoint {
             address: PyBytes::new(py, endpoint.address()).unbind(),
             unconnected: Exclusive::new("Endpoint", Some((endpoint, beforehand))),
         })
+    }
+
+    /// Refuses GPUs whose links lose rows or flags. All ranks call this together.
+    #[staticmethod]
+    fn _try_links(
+        py: Python<'_>,
+        spec: &ExchangeSpec,
+        rank: usize,
+        device: Option<Object<'_>>,
+        all_gather: Py<PyAny>,
+    ) -> Result<()> {
+        let stream = Device::named(device.as_ref())?.stream(py)?;
+        let gather = |ours: &[u8]| -> Result<Vec<Vec<u8>>> {
+            Ok(Python::attach(|py| all_gather.bind(py).call1((ours,))?.extract())?)
+        };
+        interruptible(py, || Ok(moeity::Exchange::try_links(&stream, &spec.0, rank, gather)))?
     }
 
     /// Joins the ranks whose addresses these are, in rank order.
@@ -210,6 +226,7 @@ impl Exchange {
         let shared = shared_rows(&call, &shared, &shared_gate)?;
         let (out, view) = call.output("out", out, dtype, &call.dimensions(width))?;
         let into = CombineInto::new(view).with(shared, CombineInto::shared);
+        let _reading = begin_reading(&experts)?;
         let mut mlp = bundled(&call, "experts", &experts, exchange.spec().size()?.batch_rows)?;
         let mut chosen = Chosen::new(&call, &experts, mlp.as_deref_mut(), this.as_any(), exposed)?;
         let done = call.run(|stream| {

@@ -12,6 +12,7 @@ use crate::dlpack::Array;
 use crate::error::{Result, invalid};
 use crate::exclusive::Exclusive;
 use crate::loan::Loan;
+use crate::sharing::Reading;
 use crate::wait::interruptible;
 
 /// Experts of the form down · (silu(gate · x) ∘ (up · x)), over weights that are not copied.
@@ -90,6 +91,11 @@ impl Allocates for OnDevice {
 }
 
 impl GatedMlp {
+    /// Comes before any experts are lent to a call that runs these, and so no Python function.
+    pub fn begin_reading(&self, py: Python<'_>) -> Result<Option<Reading>> {
+        (self.0.device == Device::HOST).then(|| Reading::begin(py)).transpose()
+    }
+
     /// The experts for a call of up to `rows` rows, which holds all its outputs already.
     pub fn lend(
         &self,
@@ -209,6 +215,7 @@ impl GatedMlp {
             (call.optional("counts", &counts)?, call.optional("offsets", &offsets)?),
         );
         let (out, view) = call.output("out", out, rows.dtype(), &call.dimensions(rows.cols()))?;
+        let _reading = self.begin_reading(call.like.py())?;
         let mut experts = self.lend(&call, "experts", rows.rows())?;
         if let (Device::HOST, (Some(counts), Some(offsets))) = (call.device, index) {
             check_segments(&call.stream, counts, offsets, rows.rows())?;

@@ -3,7 +3,7 @@
 use moeity::{DType, Forward, Projection, Shape, Status, View};
 use pyo3::prelude::*;
 
-use crate::batch::{Chosen, Exposed, bundled};
+use crate::batch::{Chosen, Exposed, begin_reading, bundled};
 use crate::call::{Call, Object, With, with_status};
 use crate::device::Device;
 use crate::error::{Result, invalid, wrong_type};
@@ -174,6 +174,7 @@ impl Layer {
         let (bias, expert_map) =
             (call.optional("bias", &bias)?, call.optional("expert_map", &expert_map)?);
         let (out, view) = call.output("out", out, input.dtype(), &call.dimensions(input.cols()))?;
+        let _reading = begin_reading(&experts)?;
         let shared = shared.as_ref().map(|it| {
             bundled(&call, "shared", it, input.rows())?
                 .ok_or_else(|| wrong_type("shared", "must be a GatedMlp"))

@@ -17,6 +17,7 @@ mod profile;
 mod record;
 mod recorder;
 mod recording;
+mod sharing;
 mod spec;
 mod stages;
 mod storage;

@@ -7,8 +7,10 @@ use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 
 use crate::call::Call;
+use crate::device::Device;
 use crate::dlpack::{Array, hull};
 use crate::error::Result;
+use crate::sharing;
 use crate::storage::Storage;
 
 /// The arrays of one argument.
@@ -27,7 +29,10 @@ impl Loan {
         let mut seen = HashSet::new();
         let mut is_first =
             |array: &Array| array.storage.iter().any(|it| seen.insert(it.identity()));
-        let watched = (0..arrays.len()).filter(|&index| is_first(&arrays[index])).collect();
+        let watched: Vec<_> = (0..arrays.len()).filter(|&index| is_first(&arrays[index])).collect();
+        let on_host =
+            watched.iter().map(|&index| &arrays[index]).filter(|it| it.device == Device::HOST);
+        on_host.flat_map(|it| &it.storage).try_for_each(|it| sharing::guard(it.object(py)))?;
         Ok(Self { argument, hull: hull_of(&arrays), arrays, watched })
     }
 

@@ -35,6 +35,10 @@ impl Storage {
         Self { object: self.object.clone_ref(py), ..*self }
     }
 
+    pub fn object<'py>(&self, py: Python<'py>) -> &Bound<'py, PyAny> {
+        self.object.bind(py)
+    }
+
     /// Equal for tensors of one storage.
     pub fn identity(&self) -> usize {
         self.object.as_ptr().addr()

@@ -69,6 +69,21 @@ def test_experts_give_the_same_output_after_a_weight_has_moved(move, is_stacked)
         assert torch.equal(use(), expected)
 
 
+@pytest.mark.parametrize("which", range(3))
+def test_a_queue_moves_a_weight_between_two_calls(which):
+    # A call spends nearly all its time reading the weights, while the queue's thread moves one.
+    mlp = weights(inner=1 << 14)[1:]
+    use = uses(GatedMlp(*mlp))[which]
+    expected = use()
+    with closing(torch.multiprocessing.Queue()) as queue:
+        for weight in mlp:
+            queue.put(weight)
+            while queue.empty():
+                assert torch.equal(use(), expected)
+            assert queue.get().is_shared()
+    assert torch.equal(use(), expected)
+
+
 def test_a_shared_expert_and_numpys_view_of_a_tensor_follow_it_too():
     (router, *mlp), own = weights(), weights(1)[1:]
     shared = GatedMlp(*(it.numpy() for it in own))

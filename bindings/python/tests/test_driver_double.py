@@ -2,9 +2,10 @@
 
 import ctypes
 import os
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import moeity
+import moeity.distributed
 import numpy as np
 import pytest
 import torch
@@ -53,6 +54,10 @@ class OnGpu:
 
 @pytest.fixture
 def driver(monkeypatch):
+    return open_driver(monkeypatch)
+
+
+def open_driver(monkeypatch):
     """The double, with a stream on each of two cards. The first is current."""
     driver, context, streams = ctypes.CDLL("libcuda.so"), ctypes.c_void_p(), {}
     assert driver.cuInit(0) == 0
@@ -174,3 +179,19 @@ def test_a_forked_child_never_calls_the_driver(driver):
 
     in_child(child)
     kept[0].synchronize()
+
+
+def _connect_processes(rank, store, is_lossy):
+    open_driver(pytest.MonkeyPatch())
+    torch.distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
+    spec = ExchangeSpec(SPEC, 2, 5, 16, "float32", transport="processes")
+    refusal = pytest.raises(ValueError, match="were lost; use the collective transport")
+    with refusal if is_lossy else nullcontext():
+        moeity.distributed.connect(spec, device=f"cuda:{rank}").synchronize()
+    torch.distributed.destroy_process_group()
+
+
+@pytest.mark.parametrize("is_lossy", [False, True])
+def test_connect_refuses_a_link_that_loses_rows(tmp_path, monkeypatch, is_lossy):
+    monkeypatch.setenv("MOEITY_DOUBLE_LOSES", "rows" if is_lossy else "")
+    torch.multiprocessing.spawn(_connect_processes, [tmp_path / "store", is_lossy], nprocs=2)

@@ -25,17 +25,30 @@ impl Exchange {
         stream: &Stream,
         spec: &ExchangeSpec,
         rank: usize,
-        all_gather: impl FnMut(&[u8]) -> Result<Vec<Vec<u8>>, E>,
+        mut all_gather: impl FnMut(&[u8]) -> Result<Vec<Vec<u8>>, E>,
     ) -> Result<Self, E> {
-        let mut ranks = Ranks(all_gather);
-        if !stream.backend().info().is_host {
-            let probe = ranks.agree(Probe::new(stream, spec, rank))?;
-            if spec.ranks > 1 {
-                let mut exchange = ranks.connect(stream, &probe.spec, rank)?;
-                ranks.agree(probe.run(&mut exchange))?;
-            }
+        Self::try_links(stream, spec, rank, &mut all_gather)?;
+        Ranks(all_gather).connect(stream, spec, rank)
+    }
+
+    /// For bindings that connect an [`Endpoint`] themselves: the trial that [`Self::connect`] makes.
+    #[doc(hidden)]
+    pub fn try_links<E: From<Error>>(
+        stream: &Stream,
+        spec: &ExchangeSpec,
+        rank: usize,
+        all_gather: impl FnMut(&[u8]) -> Result<Vec<Vec<u8>>, E>,
+    ) -> Result<(), E> {
+        if stream.backend().info().is_host {
+            return Ok(());
         }
-        ranks.connect(stream, spec, rank)
+        let mut ranks = Ranks(all_gather);
+        let probe = ranks.agree(Probe::new(stream, spec, rank))?;
+        if spec.ranks > 1 {
+            let mut exchange = ranks.connect(stream, &probe.spec, rank)?;
+            ranks.agree(probe.run(&mut exchange))?;
+        }
+        Ok(())
     }
 }
 

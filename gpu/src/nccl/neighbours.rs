@@ -6,7 +6,9 @@
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Weak};
+
+use moeity_core::fork::PerProcess;
 
 use super::ID_BYTES;
 
@@ -26,8 +28,8 @@ pub(super) struct Neighbours {
 impl Neighbours {
     /// Call it before joining the group, which waits for all ranks: then all have been counted.
     pub fn join(id: &[u8; ID_BYTES]) -> Self {
-        static GROUPS: Mutex<BTreeMap<[u8; ID_BYTES], Weak<Counts>>> = Mutex::new(BTreeMap::new());
-        let mut groups = GROUPS.lock().unwrap_or_else(PoisonError::into_inner);
+        static GROUPS: PerProcess<BTreeMap<[u8; ID_BYTES], Weak<Counts>>> = PerProcess::new();
+        let mut groups = GROUPS.lock();
         groups.retain(|_, counts| counts.strong_count() > 0);
         let counts = groups.get(id).and_then(Weak::upgrade).unwrap_or_default();
         groups.insert(*id, Arc::downgrade(&counts));

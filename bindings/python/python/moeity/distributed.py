@@ -51,6 +51,7 @@ def connect(
     ours = _together(begin, group)
     if isinstance(ours, bytes):
         return Exchange.over_nccl(spec, rank, _gather(ours, group)[0], device or "cuda")
+    Endpoint._try_links(spec, rank, device, lambda message: _gather(message, group))
     addresses = _gather(ours.address, group)
     return _together(lambda: ours.connect(addresses), group)
 

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use moeity::DType::I32;
 use moeity::collective::{NcclId, nccl};
+use moeity::profile::{Options, Profiler};
 use moeity::{Dispatch, Endpoint, Error, Exchange, ExchangeSpec};
 
 use crate::*;
@@ -18,7 +19,8 @@ fn everything(stream: &Stream) -> Result<impl Sized + use<>> {
     // SAFETY: the graph is dropped before the buffer.
     let graph = unsafe { stream.capture(|| buffer.fill(1)) }?;
     buffer.fill(2)?;
-    Ok((graph, buffer, local(stream)?, Layer::parallel(stream, exchange)?))
+    let profiler = Profiler::new(stream, Options::new())?;
+    Ok((graph, buffer, profiler, local(stream)?, Layer::parallel(stream, exchange)?))
 }
 
 #[test]
