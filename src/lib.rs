@@ -14,13 +14,13 @@ pub use layer::{Forward, Layer, Stage};
 #[doc(inline)]
 pub use moeity_balance as balance;
 pub use moeity_core::{
-    ADDRESS_BYTES, Backend, Buffer, Combine, CombineInto, Communicator, Counts, DType, DeviceInfo,
-    Dispatch, Element, Endpoint, Error, Exchange, ExchangeSize, ExchangeSpec, ExpertBatch, Experts,
-    Faults, GatedMlp, Graph, Groups, Layout, MlpWeights, Moe, Pass, PassKind, Permute, Phase,
-    Placement, Projection, Record, Recorder, RecorderSpec, Recording, Renormalize, Replicas,
-    Result, Round, RouteInput, Router, Routes, RowIndex, ScaleLayout, Score, Shape, Shared, Sort,
-    Spec, Status, Step, Stream, TokenBatch, TokenRoutes, Topology, Transport, View, ViewMut, bf16,
-    f16, limits,
+    ADDRESS_BYTES, Activation, Backend, Buffer, Combine, CombineInto, Communicator, Counts, DType,
+    DeviceInfo, Dispatch, Element, Endpoint, Error, Exchange, ExchangeSize, ExchangeSpec,
+    ExpertBatch, Experts, Faults, GatedMlp, Gather, Graph, Groups, Layout, MlpSpec, MlpWeights,
+    Moe, Pass, PassKind, Permute, Phase, Placement, Precision, Projection, Record, Recorder,
+    RecorderSpec, Recording, Renormalize, Replicas, Result, Round, RouteInput, Router, Routes,
+    RowIndex, ScaleLayout, Score, Shape, Shared, Sort, Spec, Status, Step, Stream, TokenBatch,
+    TokenRoutes, Topology, Transport, View, ViewMut, Weight, WeightFormat, bf16, f16, limits,
 };
 #[doc(inline)]
 pub use moeity_profile as profile;

@@ -1,18 +1,20 @@
 //! The operations of moeity in SIMD and threads. Engines use it through the crate `moeity`.
 //!
-//! - The instruction set is chosen at run time. All of them give the same bits, matrix products
-//!   included, so ranks on different machines agree.
+//! - The instruction set is chosen at run time. All of them give the same bits, but for bf16 dot
+//!   products, so ranks on different machines agree.
 //! - The thread pool is our own, since a call must not allocate and must come from any thread.
 //! - Work is shared out by what it writes, never by a caller's indices, which may repeat.
 
 mod combine;
 mod exchange;
 mod ids;
+mod lanes;
 mod multiply;
 mod permute;
 mod pool;
 mod route;
 mod rows;
+mod sets;
 mod simd;
 mod sort;
 #[cfg(test)]
@@ -22,8 +24,9 @@ use moeity_core::host::HostRuntime;
 use moeity_core::limits::{MAX_SHARED_EXPERTS, MAX_TOP_K};
 use moeity_core::ops::{Operations, Runtime};
 use moeity_core::{Backend, DeviceInfo, Error, Result};
-pub use simd::InstructionSet;
+pub use sets::InstructionSet;
 
+use crate::multiply::TileKernels;
 use crate::pool::Pool;
 use crate::simd::Simd;
 
@@ -74,7 +77,7 @@ impl Cpu {
         let unavailable = |reason| Error::Unavailable { backend: "cpu", reason };
         let pool = Pool::new(threads)
             .map_err(|error| unavailable(format!("cannot start a thread: {error}")))?;
-        simd::with_token(set, Parts { pool, runtime: HostRuntime::new(info) })
+        set.backend(Parts { pool, runtime: HostRuntime::new(info) })
             .ok_or_else(|| unavailable(format!("this machine lacks {set}")))
     }
 }
@@ -86,13 +89,14 @@ struct Parts {
 }
 
 impl Parts {
-    fn backend<S: Simd>(self, simd: S) -> Backend {
-        Backend::new(Tuned { simd, pool: self.pool, runtime: self.runtime })
+    fn backend<S: Simd>(self, simd: S, tiles: TileKernels) -> Backend {
+        Backend::new(Tuned { simd, tiles, pool: self.pool, runtime: self.runtime })
     }
 }
 
 struct Tuned<S> {
     simd: S,
+    tiles: TileKernels,
     pool: Pool,
     runtime: HostRuntime,
 }

@@ -6,7 +6,8 @@ use super::*;
 
 fn sixteen_lanes() -> Result<Backend> {
     let runtime = HostRuntime::new(DeviceInfo::new("cpu", std::env::consts::ARCH, "16 lanes"));
-    Ok(Parts { pool: Pool::new(2).unwrap(), runtime }.backend(simd::Scalar::<16>))
+    Ok(Parts { pool: Pool::new(2).unwrap(), runtime }
+        .backend(simd::Scalar::<16>, TileKernels::portable()))
 }
 
 mod conformance {

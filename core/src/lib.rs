@@ -43,7 +43,10 @@ pub use exchange::{
     ADDRESS_BYTES, CombineInto, Communicator, Dispatch, Endpoint, Exchange, ExchangeSize,
     ExchangeSpec, Round, Routes, Step, TokenBatch, Transport,
 };
-pub use experts::{ExpertBatch, Experts, GatedMlp, MlpWeights, Projection, RowIndex};
+pub use experts::{
+    Activation, ExpertBatch, Experts, GatedMlp, Gather, MlpSpec, MlpWeights, Precision, Projection,
+    RowIndex, Weight, WeightFormat,
+};
 pub use half::{bf16, f16};
 pub use layout::{Arrangement, Layout};
 pub use placement::{Placement, Topology};

@@ -17,6 +17,10 @@ pub const EXP_SERIES: [f32; 8] =
     [1.0 / 5040.0, 1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0];
 /// The coefficients of (2·atanh s − 2s) / s³ in s², the highest power first.
 pub const LOG_SERIES: [f32; 5] = [2.0 / 11.0, 2.0 / 9.0, 2.0 / 7.0, 2.0 / 5.0, 2.0 / 3.0];
+/// Below this magnitude `tanh` is its series.
+pub const TANH_NEAR: f32 = 0.25;
+/// The coefficients of tanh(x) / x in x², the highest power first.
+pub const TANH_SERIES: [f32; 5] = [62.0 / 2835.0, -17.0 / 315.0, 2.0 / 15.0, -1.0 / 3.0, 1.0];
 /// Above this softplus(x) is x.
 pub const SOFTPLUS_LINEAR: f32 = 20.0;
 /// How many interleaved partial sums [`sum`] keeps.
@@ -71,10 +75,26 @@ pub fn sigmoid(x: f32) -> f32 {
     (if x >= 0.0 { 1.0 } else { e }) / (1.0 + e)
 }
 
+/// The hyperbolic tangent. Near 0, where the quotient would cancel, it is Taylor's series.
+#[inline(always)]
+pub fn tanh(x: f32) -> f32 {
+    let e = exp(-2.0 * x.abs());
+    let far = ((1.0 - e) / (1.0 + e)).copysign(x);
+    if x.abs() < TANH_NEAR { x * horner(&TANH_SERIES, x * x) } else { far }
+}
+
 /// √ln(1 + eˣ), for finite x.
 #[inline(always)]
 pub fn sqrt_softplus(x: f32) -> f32 {
     (if x > SOFTPLUS_LINEAR { x } else { log1p(exp(x)) }).sqrt()
+}
+
+/// The scale of a group of 8-bit integers whose `largest` magnitude becomes 127, and what multiplies
+/// a value before it is rounded. A group that is not finite gets the scale NaN, and a tiny one zeros.
+#[inline(always)]
+pub fn int8_scale(largest: f32) -> (f32, f32) {
+    let scale = if largest.is_finite() { largest / 127.0 } else { f32::NAN };
+    (scale, if scale >= f32::MIN_POSITIVE { 1.0 / scale } else { 0.0 })
 }
 
 /// Adds value i to partial sum i mod 32, and [`fold`]s those. Machines of 4 to 64 lanes all

@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use moeity_core::ops::{Delivery, FAILED, MISPLACED, header, record, report, stamp};
+use moeity_core::ops::{Delivery, FAILED, MISPLACED, WeightEntry, header, record, report, stamp};
 use moeity_core::{DType, Faults, Phase, Score, fp8, limits, math};
 
 /// Threads that do arithmetic together.
@@ -42,6 +42,7 @@ pub(crate) fn declarations() -> String {
         ("ITEM_BYTES", ITEM_BYTES as u32),
         ("DESTINATION_BYTES", DESTINATION_BYTES as u32),
         ("TILE_ROWS", TILE_ROWS as u32),
+        ("ENTRY_WORDS", (size_of::<WeightEntry>() / size_of::<u64>()) as u32),
         ("MAX_TOP_K", limits::MAX_TOP_K as u32),
         ("MAX_GROUPS", limits::MAX_GROUPS as u32),
         ("FP8_GROUP", fp8::GROUP as u32),

@@ -35,6 +35,15 @@ type Observer<'a> = &'a mut dyn FnMut(Stage) -> Result<()>;
 enum Source<'a> {
     Gate(&'a Projection<'a>),
     Logits(RouteInput<'a>),
+    /// Ids and weights.
+    Routes(View<'a>, View<'a>),
+}
+
+/// Where a pass gets its ids and weights.
+#[expect(clippy::large_enum_variant, reason = "a pass must not allocate")]
+pub(super) enum Routing<'a> {
+    Ours(RouteInput<'a>),
+    Given(View<'a>, View<'a>),
 }
 
 /// The arguments of [`Layer::forward`](crate::Layer::forward).
@@ -74,6 +83,17 @@ impl<'a, 'w> Forward<'a, 'w> {
     /// Like [`Self::new`], from logits that the engine has computed.
     pub fn with_logits(input: View<'a>, routing: RouteInput<'a>, output: ViewMut<'a>) -> Self {
         Self::from_source(input, Source::Logits(routing), output)
+    }
+
+    /// Like [`Self::new`], from the `ids` (i32, u32 or i64) and the `weights` (f32) of the engine's own
+    /// router. Both are contiguous `[tokens, ids_per_token]`.
+    pub fn with_routes(
+        input: View<'a>,
+        ids: View<'a>,
+        weights: View<'a>,
+        output: ViewMut<'a>,
+    ) -> Self {
+        Self::from_source(input, Source::Routes(ids, weights), output)
     }
 
     fn from_source(input: View<'a>, source: Source<'a>, output: ViewMut<'a>) -> Self {
@@ -156,6 +176,14 @@ impl<'a, 'w> Forward<'a, 'w> {
         } else if self.shared_gate.is_some() && self.shared.is_none() {
             return Err(Error::invalid("shared_gate", "has no shared expert to weigh"));
         }
+        if let Source::Routes(ids, _) = self.source {
+            if self.bias.is_some() {
+                return Err(Error::invalid("bias", "does not apply to ids that are given"));
+            } else if ids.rows() != tokens {
+                let (found, expected) = ([ids.rows(), ids.cols()], format!("{tokens} rows"));
+                return Err(Error::Shape { argument: "ids", found, expected });
+            }
+        }
         for (argument, view) in [("input", self.input), ("output", self.output.as_view())] {
             let found = [view.rows(), view.cols()];
             if found != [tokens, hidden] {
@@ -181,6 +209,10 @@ impl<'a, 'w> Forward<'a, 'w> {
         Ok((dtype, tokens, hidden))
     }
 
+    pub(super) fn has_routes(&self) -> bool {
+        matches!(self.source, Source::Routes(..))
+    }
+
     pub(super) fn reached(&mut self, stage: Stage) -> Result<()> {
         self.observer.as_mut().map_or(Ok(()), |observer| observer(stage))
     }
@@ -190,11 +222,17 @@ impl<'a, 'w> Forward<'a, 'w> {
         &mut self,
         stream: &Stream,
         mut logits: ViewMut<'r>,
-    ) -> Result<RouteInput<'r>>
+    ) -> Result<Routing<'r>>
     where
         'a: 'r,
     {
         let routing = match self.source {
+            Source::Routes(ids, weights) => {
+                return self
+                    .spans
+                    .enter(stream, Stage::Route)
+                    .map(|()| Routing::Given(ids, weights));
+            }
             Source::Logits(routing) => routing,
             Source::Gate(gate) => {
                 self.spans.enter(stream, Stage::Gate)?;
@@ -205,7 +243,7 @@ impl<'a, 'w> Forward<'a, 'w> {
         };
         self.spans.enter(stream, Stage::Route)?;
         let routing = self.bias.into_iter().fold(routing, RouteInput::bias);
-        Ok(self.status.into_iter().fold(routing, RouteInput::status))
+        Ok(Routing::Ours(self.status.into_iter().fold(routing, RouteInput::status)))
     }
 
     /// Runs the shared expert, if there is one, into `rows` and its gate into `logits`.

@@ -3,11 +3,11 @@
 use moeity_core::limits::MAX_HIDDEN;
 use moeity_core::sizes::at_most;
 use moeity_core::{
-    Buffer, Combine, DType, Error, ExpertBatch, Experts, Layout, Moe, Permute, Result, RowIndex,
-    Shape, Sort, Stream,
+    Buffer, Combine, DType, Error, ExpertBatch, Experts, Gather, Layout, Moe, Permute, Result,
+    RowIndex, Shape, Sort, Stream,
 };
 
-use super::forward::{Forward, Stage};
+use super::forward::{Forward, Routing, Stage};
 use super::workspace::{SortViews, TokenViews};
 
 #[derive(Debug)]
@@ -67,28 +67,43 @@ impl Local {
             pass.replicas.into_iter().fold(sort, |sort, (all, layer)| sort.replicas(all, layer));
         let sort = pass.record.into_iter().fold(sort, Sort::record);
         let sort = pass.status.into_iter().fold(sort, Sort::status);
-        moe.route_and_sort(stream, &routing, ids.reborrow(), weights.reborrow(), sort)?;
+        let (ids, weights) = match routing {
+            Routing::Given(ids, weights) => {
+                moe.sort(stream, ids, Some(weights), sort)?;
+                (ids, weights)
+            }
+            Routing::Ours(routing) => {
+                moe.route_and_sort(stream, &routing, ids.reborrow(), weights.reborrow(), sort)?;
+                (ids.into_view(), weights.into_view())
+            }
+        };
         pass.reached(Stage::Route)?;
 
-        let (ids, weights, positions) =
-            (ids.into_view(), weights.into_view(), sorted.positions.into_view());
+        let positions = sorted.positions.into_view();
+        let gathers = experts.can_gather() && !layout.packed_indices;
         pass.spans.enter(stream, Stage::Dispatch)?;
-        moe.permute(
-            stream,
-            Permute::new(input, positions, sorted.rows.reborrow()).weights(weights),
-        )?;
+        if !gathers {
+            let permute = Permute::new(input, positions, sorted.rows.reborrow());
+            moe.permute(stream, permute.weights(weights))?;
+        }
         pass.reached(Stage::Dispatch)?;
         let shared = pass.run_shared(stream, shared, shared_gate)?;
 
         let mut index =
             RowIndex::new(layout, sorted.counts.into_view(), sorted.offsets.into_view());
-        index.indices = Some(sorted.indices.into_view());
+        let mut gather = Gather::new(sorted.indices.into_view(), moe.spec().ids_per_token());
+        index.indices = Some(gather.indices);
         index.row_experts = Some(sorted.row_experts.into_view());
         index.block_experts = has_blocks.then(|| sorted.block_experts.into_view());
         index.row_weights = Some(sorted.row_weights.into_view());
         index.total = Some(sorted.total.into_view());
         pass.spans.enter_experts(stream, index.counts)?;
-        experts.run(stream, ExpertBatch::in_place(sorted.rows.reborrow(), index))?;
+        gather.weights = index.row_weights.filter(|_| moe.spec().weight_on_input);
+        let batch = match gathers {
+            true => ExpertBatch::gathered(input, gather, sorted.rows.reborrow(), index),
+            false => ExpertBatch::in_place(sorted.rows.reborrow(), index),
+        };
+        experts.run(stream, batch)?;
         pass.reached(Stage::Experts)?;
 
         pass.spans.enter(stream, Stage::Combine)?;

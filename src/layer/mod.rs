@@ -39,7 +39,23 @@ impl Layer {
     /// A layer on one device, whose experts take their rows in `layout`. `largest` is the largest
     /// input: its type (f32, f16 or bf16), its tokens and the hidden size.
     pub fn local(stream: &Stream, spec: &Spec, layout: Layout, largest: Shape) -> Result<Self> {
-        let moe = Moe::plan(stream.backend(), spec)?;
+        Self::on_one_device(stream, routed_plan(stream, spec)?, layout, largest)
+    }
+
+    /// Like [`Self::local`], for an engine with a router of its own: its passes are
+    /// [`Forward::with_routes`], and `spec` needs no router.
+    pub fn without_router(
+        stream: &Stream,
+        spec: &Spec,
+        layout: Layout,
+        largest: Shape,
+    ) -> Result<Self> {
+        let mut spec = *spec;
+        spec.router = None;
+        Self::on_one_device(stream, Moe::plan(stream.backend(), &spec)?, layout, largest)
+    }
+
+    fn on_one_device(stream: &Stream, moe: Moe, layout: Layout, largest: Shape) -> Result<Self> {
         let path = Path::Local(Local::new(stream, &moe, layout, largest)?);
         Self::new(stream, moe, largest, || Ok(path))
     }
@@ -60,7 +76,7 @@ impl Layer {
                 "receives by token, but a layer's experts take rows by expert",
             ));
         }
-        let moe = Moe::plan(stream.backend(), spec.model())?;
+        let moe = routed_plan(stream, spec.model())?;
         let path = || Ok(Path::Parallel(Box::new(exchange.take().ok_or_else(gone)?)));
         Self::new(stream, moe, spec.largest_batch(), path)
     }
@@ -71,9 +87,6 @@ impl Layer {
         largest: Shape,
         path: impl FnOnce() -> Result<Path>,
     ) -> Result<Self> {
-        if moe.spec().router.is_none() {
-            return Err(Error::invalid("spec", "has no router"));
-        }
         let routes = Buffer::new(stream, TokenViews::bytes(moe.spec(), largest))?;
         Ok(Self { moe, largest, routes, tokens: 0, path: path()? })
     }
@@ -94,7 +107,8 @@ impl Layer {
         }
     }
 
-    /// The ids (i32) and the weights (f32) of the last pass, each `[tokens, ids_per_token]`.
+    /// The ids (i32) and the weights (f32) of the last pass, each `[tokens, ids_per_token]`. They
+    /// are empty if that pass was given its routes.
     pub fn routes(&mut self) -> Result<(View<'_>, View<'_>)> {
         let (dtype, _, hidden) = self.largest;
         let shape = (dtype, self.tokens, hidden);
@@ -125,7 +139,7 @@ impl Layer {
         experts: &mut dyn Experts,
     ) -> Result<()> {
         let views = TokenViews::split(&mut self.routes, self.moe.spec(), shape)?;
-        self.tokens = shape.1;
+        self.tokens = if pass.has_routes() { 0 } else { shape.1 };
         match &mut self.path {
             Path::Local(local) => local.forward(stream, &self.moe, pass, views, experts),
             Path::Parallel(exchange) => {
@@ -133,4 +147,9 @@ impl Layer {
             }
         }
     }
+}
+
+fn routed_plan(stream: &Stream, spec: &Spec) -> Result<Moe> {
+    let moe = Moe::plan(stream.backend(), spec)?;
+    if spec.router.is_some() { Ok(moe) } else { Err(Error::invalid("spec", "has no router")) }
 }

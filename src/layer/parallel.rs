@@ -2,7 +2,7 @@
 
 use moeity_core::{CombineInto, Dispatch, Error, Exchange, Experts, Moe, Result, Stream};
 
-use super::forward::{Forward, Stage};
+use super::forward::{Forward, Routing, Stage};
 use super::workspace::TokenViews;
 
 pub fn forward(
@@ -18,10 +18,16 @@ pub fn forward(
     if pass.expert_map.is_some() {
         return Err(Error::invalid("expert_map", "does not apply to a parallel layer"));
     }
-    moe.route(stream, &routing, ids.reborrow(), weights.reborrow())?;
+    let (ids, weights) = match routing {
+        Routing::Given(ids, weights) => (ids, weights),
+        Routing::Ours(routing) => {
+            moe.route(stream, &routing, ids.reborrow(), weights.reborrow())?;
+            (ids.into_view(), weights.into_view())
+        }
+    };
     pass.reached(Stage::Route)?;
 
-    let dispatch = Dispatch::new(pass.input, ids.into_view(), weights.into_view());
+    let dispatch = Dispatch::new(pass.input, ids, weights);
     let dispatch =
         pass.replicas.into_iter().fold(dispatch, |it, (all, layer)| it.replicas(all, layer));
     let dispatch = pass.record.into_iter().fold(dispatch, Dispatch::record);

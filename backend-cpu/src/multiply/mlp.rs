@@ -1,29 +1,65 @@
-//! The gated MLP, in batches that fit the caches.
+//! The bundled experts, in batches that fit the caches.
 //!
 //! A *panel* is some rows of one expert, which meet each of its weights once. A batch of panels is
-//! packed, taken through gate and up, and then through down; the threads share each of the three.
+//! packed, taken through gate and up, packed again, and taken through down. The threads share each
+//! of the four.
 
 use std::mem::MaybeUninit;
 use std::ops::Range;
 
 use moeity_core::DType;
-use moeity_core::math::sigmoid;
-use moeity_core::ops::{Address, Matrix, MlpCall, MlpEntry, MlpShape};
+use moeity_core::ops::{Address, Matrix, MlpCall, MlpEntry, MlpShape, Product};
 
-use super::dots::{self, Sums, packed_stride};
-use super::{STRIP, panel};
-use crate::simd::Simd;
+use super::packing::{Packed, Row};
+use super::{PANEL_ROWS, STRIP, TileKernels, product};
+use crate::simd::{LINE, Simd};
 use crate::{Tuned, filled, rows};
 
 const BATCH_ROWS: usize = 256;
 /// A panel's packed rows should stay in the second-level cache while its weights stream by.
 const PANEL_BYTES: usize = 400 << 10;
 
-/// Up to so many rows, widening their weights first costs more than it saves.
-const FEW_ROWS: usize = 6;
+/// Where a batch has its rows in the scratch.
+struct Scratch {
+    /// `None` if there is no gate, or if it reads what the up projection does.
+    for_gate: Option<Packed>,
+    for_up: Packed,
+    inner: Matrix,
+    for_down: Packed,
+    bytes: usize,
+}
 
-pub fn scratch_bytes(shape: &MlpShape, rows: usize) -> usize {
-    4 * rows.min(BATCH_ROWS) * (packed_stride(shape.hidden) + packed_stride(shape.intermediate))
+impl Scratch {
+    fn new(tiles: &TileKernels, shape: &MlpShape, rows: usize, start: Address) -> Self {
+        let (rows, mut bytes) = (rows.min(BATCH_ROWS), 0);
+        let mut take = |row_bytes: usize| {
+            let address = start.offset(bytes);
+            bytes += (rows * row_bytes).next_multiple_of(LINE);
+            address
+        };
+        let stride = shape.intermediate.next_multiple_of(LINE / 4);
+        let inner = Matrix::dense(take(4 * stride), DType::F32, rows, stride);
+        let form = |product: Product| (tiles.packing(product), product.1);
+        let mut packed = |product, cols| {
+            let (packing, precision) = form(product);
+            Packed { packing, precision, address: take(packing.row_bytes(cols)), rows, cols }
+        };
+        let gate = shape.gate.filter(|&gate| form(gate) != form(shape.up));
+        let for_gate = gate.map(|gate| packed(gate, shape.hidden));
+        let for_up = packed(shape.up, shape.hidden);
+        let for_down = packed(shape.down, shape.intermediate);
+        Self { for_gate, for_up, inner, for_down, bytes }
+    }
+
+    fn panel_rows(&self) -> usize {
+        let bytes = |packed: Packed| packed.packing.row_bytes(packed.cols);
+        let first = bytes(self.for_up) + self.for_gate.map_or(0, bytes);
+        (PANEL_BYTES / first.max(bytes(self.for_down))).clamp(8, PANEL_ROWS) / 4 * 4
+    }
+}
+
+pub fn scratch_bytes(tiles: &TileKernels, shape: &MlpShape, rows: usize) -> usize {
+    Scratch::new(tiles, shape, rows, Address(0)).bytes
 }
 
 #[derive(Clone, Copy, Default)]
@@ -35,18 +71,22 @@ struct Panel {
     rows: usize,
 }
 
+impl Panel {
+    /// Its part of a batch's packed rows.
+    fn of(&self, batch: &Packed) -> Packed {
+        let address = batch.address.offset(self.place * batch.packing.row_bytes(batch.cols));
+        Packed { address, rows: self.rows, ..*batch }
+    }
+}
+
 /// # Safety
 ///
 /// The call is valid.
 pub unsafe fn run<S: Simd>(cpu: &Tuned<S>, call: &MlpCall) {
-    let (MlpShape { experts, hidden, intermediate, .. }, rows) = (call.shape, call.input.rows);
-    let packed = |at, cols| Matrix {
-        stride: packed_stride(cols),
-        ..Matrix::dense(at, DType::F32, rows.min(BATCH_ROWS), cols)
-    };
-    let inputs = packed(call.scratch, hidden);
-    let batch = Batch { cpu, call, inputs, inner: packed(inputs.row(inputs.rows), intermediate) };
-    let most = (PANEL_BYTES / (4 * hidden.max(intermediate))).clamp(8, panel::ROWS) / 4 * 4;
+    let (experts, rows) = (call.shape.experts, call.output.rows);
+    let batch =
+        Batch { cpu, call, scratch: Scratch::new(&cpu.tiles, &call.shape, rows, call.scratch) };
+    let most = batch.scratch.panel_rows();
 
     let mut panels = [Panel::default(); BATCH_ROWS];
     let (mut count, mut place, mut end) = (0, 0, 0);
@@ -64,7 +104,7 @@ pub unsafe fn run<S: Simd>(cpu: &Tuned<S>, call: &MlpCall) {
         let each = (end - start).div_ceil((end - start).div_ceil(most).max(1)).next_multiple_of(4);
         for row in (start..end).step_by(each.max(1)) {
             let rows = each.min(end - row);
-            if place + rows > inputs.rows {
+            if place + rows > batch.scratch.inner.rows {
                 // SAFETY: the caller's promise, and the panels are apart and within the scratch.
                 unsafe { batch.run(&panels[..count]) };
                 (count, place) = (0, 0);
@@ -80,45 +120,56 @@ pub unsafe fn run<S: Simd>(cpu: &Tuned<S>, call: &MlpCall) {
 struct Batch<'a, S> {
     cpu: &'a Tuned<S>,
     call: &'a MlpCall,
-    inputs: Matrix,
-    inner: Matrix,
+    scratch: Scratch,
 }
 
-type Products = [MaybeUninit<[f32; STRIP]>; panel::ROWS];
+#[repr(align(64))]
+struct Products([MaybeUninit<[f32; STRIP]>; PANEL_ROWS]);
 
 #[expect(unsafe_op_in_unsafe_fn, reason = "each stays within its panel's rows and its own columns")]
 impl<S: Simd> Batch<'_, S> {
     /// The call is valid, and the panels are apart and within its rows and the scratch.
     unsafe fn run(&self, panels: &[Panel]) {
-        let (&Tuned { simd, ref pool, .. }, input, shape) =
-            (self.cpu, self.call.input, self.call.shape);
-        let rows = panels.last().map_or(0, |last| last.place + last.rows);
-        pool.share(panels.len(), rows / panels.len().max(1) * 4 * shape.hidden, &|some| {
+        let (shape, Scratch { for_gate, for_up, inner, for_down, .. }) =
+            (&self.call.shape, &self.scratch);
+        for packed in for_gate.iter().chain([for_up]) {
+            self.pack(panels, packed, &|panel, row| self.input(panel.row + row));
+        }
+        self.for_each_strip(panels, shape.intermediate, &|panel, strip| self.inner(panel, strip));
+        self.pack(panels, for_down, &|panel, row| Row {
+            address: Some(inner.row(panel.place + row)),
+            dtype: DType::F32,
+            weight: None,
+        });
+        self.for_each_strip(panels, shape.hidden, &|panel, strip| self.down(panel, strip));
+    }
+
+    unsafe fn input(&self, row: usize) -> Row {
+        let MlpCall { input, gather, .. } = *self.call;
+        let word = |at: Address| at.pointer::<u32>().add(row).read();
+        let token = gather.map_or(row, |it| word(it.indices) as usize / it.ids_per_token);
+        let address = (token < input.rows).then(|| input.row(token));
+        let weight = address.and(gather).and_then(|it| it.weights).map(word).map(f32::from_bits);
+        Row { address, dtype: input.dtype, weight }
+    }
+
+    unsafe fn pack(
+        &self,
+        panels: &[Panel],
+        batch: &Packed,
+        source: &(dyn Fn(&Panel, usize) -> Row + Sync),
+    ) {
+        let (simd, rows) = (self.cpu.simd, panels.last().map_or(0, |last| last.place + last.rows));
+        self.cpu.pool.share(panels.len(), rows / panels.len().max(1) * 4 * batch.cols, &|some| {
             simd.run(
                 #[inline(always)]
                 || {
                     for panel in &panels[some] {
-                        for i in 0..panel.rows {
-                            let (from, to) = (
-                                (input.row(panel.row + i), input.dtype),
-                                (&self.inputs, panel.place + i),
-                            );
-                            dots::pack(simd, from, to, 0..shape.hidden, shape.dtype);
+                        for row in 0..panel.rows {
+                            panel.of(batch).write(simd, row, source(panel, row));
                         }
                     }
                 },
-            );
-        });
-        self.for_each_strip(panels, shape.intermediate, &|panel, strip| {
-            simd.run(
-                #[inline(always)]
-                || self.gate_and_up(panel, strip),
-            );
-        });
-        self.for_each_strip(panels, shape.hidden, &|panel, strip| {
-            simd.run(
-                #[inline(always)]
-                || self.down(panel, strip),
             );
         });
     }
@@ -130,8 +181,9 @@ impl<S: Simd> Batch<'_, S> {
         outputs: usize,
         work: &(dyn Fn(&Panel, Range<usize>) + Sync),
     ) {
-        let (strips, shape) = (outputs.div_ceil(STRIP), self.call.shape);
-        let bytes = shape.hidden * shape.intermediate / strips * shape.dtype.size();
+        let (strips, shape) = (outputs.div_ceil(STRIP), &self.call.shape);
+        let (values, format) = (shape.hidden * shape.intermediate / strips, shape.up.0.format);
+        let bytes = values / format.block_values() * format.block_bytes();
         self.cpu.pool.share(panels.len() * strips, bytes, &|items| {
             for item in items {
                 let start = item % strips * STRIP;
@@ -140,82 +192,65 @@ impl<S: Simd> Batch<'_, S> {
         });
     }
 
-    #[inline(always)]
-    unsafe fn weights(&self, panel: &Panel) -> [Matrix; 3] {
-        self.call.table.slice::<MlpEntry>(self.call.shape.experts)[panel.expert]
-            .matrices(&self.call.shape)
-    }
-
-    #[inline(always)]
-    unsafe fn gate_and_up(&self, panel: &Panel, strip: Range<usize>) {
-        let [gate, up, _] = self.weights(panel);
-        let [gates, ups]: &mut [Products; 2] = &mut [[MaybeUninit::uninit(); _]; _];
-        let gates = self.multiply(&gate, strip.clone(), &self.inputs, panel, gates);
-        let ups = self.multiply(&up, strip.clone(), &self.inputs, panel, ups);
-        for (i, (gates, ups)) in gates.iter_mut().zip(ups).enumerate() {
-            for (gate, up) in gates.iter_mut().zip(ups) {
-                *gate = *gate * sigmoid(*gate) * *up;
-            }
-            let (from, to) =
-                ((Address::of(gates.as_ptr()), DType::F32), (&self.inner, panel.place + i));
-            dots::pack(self.cpu.simd, from, to, strip.clone(), gate.dtype);
+    unsafe fn inner(&self, panel: &Panel, strip: Range<usize>) {
+        let (shape, Scratch { for_gate, for_up, inner, .. }) = (&self.call.shape, &self.scratch);
+        let (gates, ups) = (&mut Products::new(), &mut Products::new());
+        let gates = shape.gate.as_ref().map(|gate| {
+            self.multiply(
+                panel,
+                (0, gate),
+                strip.clone(),
+                for_gate.as_ref().unwrap_or(for_up),
+                gates,
+            )
+        });
+        let ups = self.multiply(panel, (1, &shape.up), strip.clone(), for_up, ups);
+        let (values, ups) = match gates {
+            Some(gates) => (gates, Some(ups.as_flattened())),
+            None => (ups, None),
+        };
+        product::activate(self.cpu.simd, shape.activation, values.as_flattened_mut(), ups);
+        for (row, values) in values.iter().enumerate() {
+            let to = inner.row(panel.place + row).offset(4 * strip.start);
+            to.slice_mut(strip.len()).copy_from_slice(&values[..strip.len()]);
         }
     }
 
-    #[inline(always)]
     unsafe fn down(&self, panel: &Panel, strip: Range<usize>) {
-        let ([_, _, down], output) = (self.weights(panel), self.call.output);
-        let memory = &mut [MaybeUninit::uninit(); _];
-        for (i, products) in
-            self.multiply(&down, strip.clone(), &self.inner, panel, memory).iter().enumerate()
-        {
-            let to = output.row(panel.row + i).offset(strip.start * output.dtype.size());
-            rows::narrow(self.cpu.simd, &products[..strip.len()], to, output.dtype);
-        }
+        let (simd, output, memory) = (self.cpu.simd, self.call.output, &mut Products::new());
+        let down = (2, &self.call.shape.down);
+        let products = self.multiply(panel, down, strip.clone(), &self.scratch.for_down, memory);
+        simd.run(
+            #[inline(always)]
+            || {
+                for (row, products) in products.iter().enumerate() {
+                    let to = output.row(panel.row + row).offset(strip.start * output.dtype.size());
+                    rows::narrow(simd, &products[..strip.len()], to, output.dtype);
+                }
+            },
+        );
     }
 
-    /// Each of the panel's packed rows times each of a strip of weight rows.
-    #[inline(always)]
+    /// Each of the panel's packed rows times each of a strip of outputs, of the entry at `index`.
     unsafe fn multiply<'p>(
         &self,
-        weights: &Matrix,
-        strip: Range<usize>,
-        packed: &Matrix,
         panel: &Panel,
+        (index, (kind, _)): (usize, &Product),
+        strip: Range<usize>,
+        batch: &Packed,
         memory: &'p mut Products,
     ) -> &'p mut [[f32; STRIP]] {
-        let (products, (width, height)) = (filled(memory, panel.rows, [0.0; STRIP]), S::TILE);
-        if panel.rows > FEW_ROWS {
-            let inputs = Matrix { address: packed.row(panel.place), rows: panel.rows, ..*packed };
-            panel::multiply(self.cpu.simd, weights, strip, &inputs, products);
-            return products;
-        }
-        // A tile's rows lie far apart, so that each continues a long stream of memory. The
-        // hardware's prefetcher keeps more lines on their way than a core's own loads can.
-        let gap = strip.len().div_ceil(width);
-        for column in 0..gap {
-            let weights = Matrix {
-                address: weights.row(strip.start + column),
-                stride: gap * weights.stride,
-                rows: (strip.len() - column).div_ceil(gap),
-                ..*weights
-            };
-            for (tile, products) in products.chunks_mut(height).enumerate() {
-                let inputs = Matrix {
-                    address: packed.row(panel.place + tile * height),
-                    rows: products.len(),
-                    ..*packed
-                };
-                let mut sums = Sums::ZERO;
-                dots::accumulate(self.cpu.simd, &weights, 0, 0..weights.cols, &inputs, &mut sums);
-                for (products, sums) in products.iter_mut().zip(&sums.0) {
-                    let totals = self.cpu.simd.fold_each(sums);
-                    for weight in 0..width {
-                        products[column + weight * gap] = totals[weight];
-                    }
-                }
-            }
-        }
+        let entry =
+            &self.call.table.slice::<MlpEntry>(self.call.shape.experts)[panel.expert][index];
+        let products = filled(&mut memory.0, panel.rows, [0.0; STRIP]);
+        product::multiply(self.cpu, (kind, entry), strip, &panel.of(batch), products);
         products
+    }
+}
+
+impl Products {
+    #[inline(always)]
+    fn new() -> Self {
+        Self([MaybeUninit::uninit(); _])
     }
 }

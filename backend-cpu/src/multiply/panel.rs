@@ -9,17 +9,14 @@
 #![expect(unsafe_op_in_unsafe_fn, reason = "the module states the one contract")]
 
 use std::mem::MaybeUninit;
-use std::ops::Range;
 
 use moeity_core::DType;
 use moeity_core::ops::{Address, Matrix};
 
-use super::STRIP;
 use super::dots::{self, BLOCK};
+use super::{PANEL_ROWS, STRIP};
 use crate::simd::{MAX_LANES, Simd, one_at_a_time};
 
-/// The most input rows of a panel.
-pub const ROWS: usize = 64;
 /// Weight rows, and at most so many columns of them, that are widened at a time.
 const WEIGHTS: usize = 6;
 const COLUMNS: usize = 768;
@@ -30,15 +27,14 @@ type Sums = [[f32; MAX_LANES]; WEIGHTS];
 struct Memory {
     /// In the order of use: by vector of the partial sums, block, half and weight row.
     widened: [MaybeUninit<f32>; WEIGHTS * COLUMNS],
-    sums: [MaybeUninit<Sums>; ROWS],
+    sums: [MaybeUninit<Sums>; PANEL_ROWS],
 }
 
-/// Writes the product of each packed input row with each of a strip of weight rows.
+/// Writes the product of each packed input row with each weight row, of which there is a strip.
 #[inline(never)]
 pub unsafe fn multiply<S: Simd>(
     simd: S,
     weights: &Matrix,
-    strip: Range<usize>,
     inputs: &Matrix,
     products: &mut [[f32; STRIP]],
 ) {
@@ -54,11 +50,11 @@ pub unsafe fn multiply<S: Simd>(
             let steps =
                 inputs.rows.div_ceil(S::PANEL_TILE) * cols.div_ceil(BLOCK) * (MAX_LANES / S::LANES);
             let pace = (WEIGHTS * weights.row_bytes()).div_ceil(steps);
-            for column in (0..strip.len()).step_by(WEIGHTS) {
-                let mut ahead = weights.row(strip.start + column + WEIGHTS);
+            for column in (0..weights.rows).step_by(WEIGHTS) {
+                let mut ahead = weights.row(column + WEIGHTS);
                 for start in (0..cols).step_by(each) {
-                    let (first, len) = (strip.start + column, each.min(cols - start));
-                    let rows: [_; WEIGHTS] = dots::rows_from(weights, first, start);
+                    let len = each.min(cols - start);
+                    let rows: [_; WEIGHTS] = dots::rows_from(weights, column, start);
                     widen(simd, rows, weights.dtype, len, widened);
                     let is_last = start + len == cols;
                     for row in (0..inputs.rows).step_by(S::PANEL_TILE) {

@@ -12,6 +12,13 @@ impl Neon {
     pub fn detect() -> Option<Self> {
         is_aarch64_feature_detected!("neon").then_some(Self(()))
     }
+
+    /// # Safety
+    ///
+    /// The machine has NEON.
+    pub unsafe fn assume() -> Self {
+        Self(())
+    }
 }
 
 impl Simd for Neon {

@@ -2,83 +2,20 @@
 //! vectorises within [`Simd::run`].
 
 #[cfg(target_arch = "aarch64")]
-mod arm;
+pub mod arm;
 mod keys;
 mod portable;
 #[cfg(target_arch = "x86_64")]
-mod x86;
-
-use std::fmt;
+pub mod x86;
 
 pub use keys::Keys;
-use moeity_core::Backend;
 use moeity_core::math::fold;
 pub use portable::Scalar;
-
-use crate::Parts;
 
 /// The most lanes that a vector has.
 pub const MAX_LANES: usize = 16;
 /// Bytes in a cache line.
 pub const LINE: usize = 64;
-
-/// What the CPU backend computes with.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum InstructionSet {
-    /// Any machine. Without a fused multiply-add in hardware it is slow.
-    Scalar,
-    /// AVX2, with FMA and F16C.
-    Avx2,
-    /// AVX-512 F, BW, DQ and VL.
-    Avx512,
-    /// 64-bit Arm.
-    Neon,
-}
-
-impl InstructionSet {
-    /// Those that this machine has, the narrowest first.
-    pub fn available() -> impl Iterator<Item = Self> {
-        [Self::Scalar, Self::Neon, Self::Avx2, Self::Avx512].into_iter().filter(|set| match set {
-            Self::Scalar => true,
-            #[cfg(target_arch = "x86_64")]
-            Self::Avx2 => x86::Avx2::detect().is_some(),
-            #[cfg(target_arch = "x86_64")]
-            Self::Avx512 => x86::Avx512::detect().is_some(),
-            #[cfg(target_arch = "aarch64")]
-            Self::Neon => arm::Neon::detect().is_some(),
-            _ => false,
-        })
-    }
-
-    pub(crate) fn widest() -> Self {
-        Self::available().last().unwrap_or(Self::Scalar)
-    }
-}
-
-impl fmt::Display for InstructionSet {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Scalar => "scalar",
-            Self::Avx2 => "avx2",
-            Self::Avx512 => "avx512",
-            Self::Neon => "neon",
-        })
-    }
-}
-
-pub fn with_token(set: InstructionSet, parts: Parts) -> Option<Backend> {
-    match set {
-        InstructionSet::Scalar => Some(parts.backend(Scalar::<4>)),
-        #[cfg(target_arch = "x86_64")]
-        InstructionSet::Avx2 => Some(parts.backend(x86::Avx2::detect()?)),
-        #[cfg(target_arch = "x86_64")]
-        InstructionSet::Avx512 => Some(parts.backend(x86::Avx512::detect()?)),
-        #[cfg(target_arch = "aarch64")]
-        InstructionSet::Neon => Some(parts.backend(arm::Neon::detect()?)),
-        _ => None,
-    }
-}
 
 /// Goes in a loop whose body is whole vectors already. Otherwise the compiler vectorises across the
 /// iterations, with gathers.

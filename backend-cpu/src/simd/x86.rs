@@ -15,9 +15,17 @@ macro_rules! token {
                 ($(is_x86_feature_detected!($feature))&&*).then_some(Self(()))
             }
 
+            /// # Safety
+            ///
+            /// The machine has the features.
+            #[allow(dead_code, reason = "only some sets are asked for so")]
+            pub unsafe fn assume() -> Self {
+                Self(())
+            }
+
             $(#[target_feature(enable = $feature)])*
             #[inline(never)]
-            fn enabled<R>(work: impl FnOnce() -> R) -> R {
+            pub fn enabled<R>(work: impl FnOnce() -> R) -> R {
                 work()
             }
         }
@@ -26,6 +34,8 @@ macro_rules! token {
 
 token!(Avx2: "avx2", "fma", "f16c", "bmi1", "bmi2", "popcnt");
 token!(Avx512: "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx2", "fma", "f16c", "bmi1", "bmi2", "popcnt");
+token!(Avx512Vnni: "avx512vnni", "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx2", "fma", "f16c", "bmi1", "bmi2", "popcnt");
+token!(Avx512Bf16: "avx512bf16", "avx512vbmi", "avx512vnni", "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx2", "fma", "f16c", "bmi1", "bmi2", "popcnt");
 
 /// The methods that both sets have alike.
 macro_rules! common {
@@ -194,7 +204,7 @@ unsafe fn to_bf16(x: __m256) -> __m256i {
     _mm256_blendv_epi8(rounded, _mm256_set1_epi32(0x7fc0_0000), _mm256_castps_si256(is_nan))
 }
 
-/// Each level adds the halves of two vectors' sums at once. Needs AVX2.
+/// Needs AVX2.
 #[inline(always)]
 unsafe fn fold_each<const N: usize>(sums: &[[f32; MAX_LANES]; N]) -> [f32; N] {
     const { assert!(N <= 8) };
@@ -202,6 +212,13 @@ unsafe fn fold_each<const N: usize>(sums: &[[f32; MAX_LANES]; N]) -> [f32; N] {
     for (eight, sums) in eights.iter_mut().zip(sums) {
         *eight = _mm256_add_ps(_mm256_loadu_ps(sums.as_ptr()), _mm256_loadu_ps(sums[8..].as_ptr()));
     }
+    let totals = fold_eights(eights);
+    std::array::from_fn(|i| totals[i])
+}
+
+/// The fold of each vector. Each level adds the halves of two vectors' sums at once. Needs AVX2.
+#[inline(always)]
+pub unsafe fn fold_eights(eights: [__m256; 8]) -> [f32; 8] {
     let mut fours = [_mm256_setzero_ps(); 4];
     for (i, four) in fours.iter_mut().enumerate() {
         let (a, b) = (eights[i], eights[i + 4]);
@@ -213,7 +230,7 @@ unsafe fn fold_each<const N: usize>(sums: &[[f32; MAX_LANES]; N]) -> [f32; N] {
     }
     let mut totals = [0.0; 8];
     _mm256_storeu_ps(totals.as_mut_ptr(), _mm256_hadd_ps(twos[0], twos[1]));
-    std::array::from_fn(|i| totals[i])
+    totals
 }
 
 /// Only a token makes one, so it proves AVX2 too.

@@ -1,50 +1,22 @@
 use std::marker::PhantomData;
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use super::{ExpertBatch, Experts};
+use super::{ExpertBatch, Experts, MlpSpec, MlpWeights, matrices};
 use crate::fork::{Stay, Users};
-use crate::limits::{
-    MAX_EXPERTS, MAX_HIDDEN, MAX_ROWS, MAX_SHARED_EXPERTS, at_most, hidden_size, positive,
-};
-use crate::ops::{KernelSet, MlpCall, MlpEntry, MlpShape, Segments};
+use crate::limits::{MAX_ROWS, at_most};
+use crate::ops::{GatherCall, KernelSet, MlpCall, MlpShape, Segments};
 use crate::stage::check::scratch_bytes;
 use crate::{Buffer, DType, Error, Result, Stream, View, ViewMut, lock};
 
-/// One expert's matrices, as checkpoints store them: f32, f16 or bf16.
-#[derive(Clone, Copy, Debug)]
-pub struct MlpWeights<'w> {
-    gate: View<'w>,
-    up: View<'w>,
-    down: View<'w>,
-}
-
-impl<'w> MlpWeights<'w> {
-    /// `gate` and `up` are `[intermediate, hidden]`, and `down` is `[hidden, intermediate]`.
-    pub fn new(gate: View<'w>, up: View<'w>, down: View<'w>) -> Self {
-        Self { gate, up, down }
-    }
-
-    fn entry(&self, stream: &Stream, shape: &MlpShape) -> Result<MlpEntry> {
-        let &MlpShape { hidden, intermediate, dtype, .. } = shape;
-        let matrices = [
-            stream.matrix("gate", self.gate, &[dtype], [intermediate, hidden])?,
-            stream.matrix("up", self.up, &[dtype], [intermediate, hidden])?,
-            stream.matrix("down", self.down, &[dtype], [hidden, intermediate])?,
-        ];
-        Ok(MlpEntry {
-            addresses: matrices.map(|matrix| matrix.address.0),
-            strides: matrices.map(|matrix| matrix.stride as u64),
-        })
-    }
-}
-
-/// The bundled experts: `down · (silu(gate · x) ∘ (up · x))`, accumulated in f32.
+/// The bundled experts: `down · activation(gate · x, up · x)`, over weights in any
+/// [format](crate::WeightFormat). `docs/experts.md` says what each backend runs.
 ///
-/// A row's output does not depend on its batch. The GPU kernel is aimed at decoding and uses no
-/// matrix cores; large batches want the engine's own GEMM, through [`Experts`].
+/// A row's output does not depend on its batch.
 #[derive(Debug)]
 pub struct GatedMlp<'w> {
-    shape: MlpShape,
+    /// `None` if there is no expert.
+    shape: Option<MlpShape>,
+    spec: MlpSpec,
     table: Buffer,
     /// Locked for a call, which on the CPU is when it is used. A device's stream orders the uses.
     scratch: Arc<SharedScratch>,
@@ -70,19 +42,39 @@ struct Scratch {
 
 impl<'w> GatedMlp<'w> {
     /// Borrows `experts`, all of one shape and type, and allocates scratch for batches of up to
-    /// `max_rows` rows, padding included. A rank may have no expert at all.
+    /// `max_rows` rows, padding included. A rank may have no expert at all. They use SiLU, in f32.
     pub fn new(stream: &Stream, experts: &[MlpWeights<'w>], max_rows: usize) -> Result<Self> {
+        Self::with_spec(stream, experts, MlpSpec::new(), max_rows)
+    }
+
+    /// Like [`Self::new`], with another activation or precision.
+    pub fn with_spec(
+        stream: &Stream,
+        experts: &[MlpWeights<'w>],
+        spec: MlpSpec,
+        max_rows: usize,
+    ) -> Result<Self> {
         let scratch =
             Scratch { buffer: Buffer::new(stream, 0)?, is_captured: false, retired: Vec::new() };
         let scratch = SharedScratch(Mutex::new(scratch), Users::default());
-        let mut mlp = Self::with_scratch(stream, experts, Arc::new(scratch))?;
+        let mut mlp = Self::with_scratch(stream, experts, spec, Arc::new(scratch))?;
         mlp.reserve(max_rows).map(|()| mlp)
     }
 
     /// Borrows other `experts`, such as another layer's, that take turns with these in one scratch.
-    /// If they are larger, [`reserve`](Self::reserve) for them.
+    /// They have the same [`MlpSpec`]. If they are larger or stored in another way,
+    /// [`reserve`](Self::reserve) for them.
     pub fn sibling<'v>(&self, experts: &[MlpWeights<'v>]) -> Result<GatedMlp<'v>> {
-        GatedMlp::with_scratch(self.table.stream(), experts, self.scratch.clone())
+        self.sibling_with_spec(experts, self.spec)
+    }
+
+    /// Like [`Self::sibling`], with another activation or precision.
+    pub fn sibling_with_spec<'v>(
+        &self,
+        experts: &[MlpWeights<'v>],
+        spec: MlpSpec,
+    ) -> Result<GatedMlp<'v>> {
+        GatedMlp::with_scratch(self.table.stream(), experts, spec, self.scratch.clone())
     }
 
     /// Makes room for batches of `max_rows` rows. If there is too little, it waits for the stream and
@@ -90,10 +82,8 @@ impl<'w> GatedMlp<'w> {
     pub fn reserve(&mut self, max_rows: usize) -> Result<()> {
         at_most("the number of rows", max_rows, MAX_ROWS)?;
         let (stream, (scratch, _)) = (self.table.stream(), &mut self.scratch.lock()?);
-        let needed = match self.shape.experts {
-            0 => 0,
-            _ => scratch_bytes(stream.backend.ops.mlp_scratch_bytes(&self.shape, max_rows)),
-        };
+        let needed = |shape| scratch_bytes(stream.backend.ops.mlp_scratch_bytes(shape, max_rows));
+        let needed = self.shape.as_ref().map_or(0, needed);
         if needed > scratch.buffer.bytes() {
             let old = std::mem::replace(&mut scratch.buffer, Buffer::new(stream, needed)?);
             if std::mem::take(&mut scratch.is_captured) {
@@ -106,23 +96,16 @@ impl<'w> GatedMlp<'w> {
     fn with_scratch(
         stream: &Stream,
         experts: &[MlpWeights<'w>],
+        spec: MlpSpec,
         scratch: Arc<SharedScratch>,
     ) -> Result<Self> {
-        at_most("the number of experts", experts.len(), MAX_EXPERTS + MAX_SHARED_EXPERTS)?;
-        let mut shape = MlpShape { experts: 0, hidden: 0, intermediate: 0, dtype: DType::F32 };
-        if let Some(MlpWeights { gate, .. }) = experts.first() {
-            gate.check_dtype("gate", DType::FLOATS)?;
-            hidden_size(gate.cols())?;
-            positive("intermediate size", gate.rows())?;
-            at_most("the intermediate size", gate.rows(), MAX_HIDDEN)?;
-            let (hidden, intermediate, dtype) = (gate.cols(), gate.rows(), gate.dtype());
-            shape = MlpShape { experts: experts.len(), hidden, intermediate, dtype };
+        let (shape, entries) = matrices::table(stream, experts, spec)?;
+        if let Some(shape) = &shape {
+            stream.backend.ops.prepare(KernelSet::GatedMlp(shape))?;
         }
-        let entries = experts.iter().map(|expert| expert.entry(stream, &shape));
-        let entries = entries.collect::<Result<Vec<_>>>()?;
-        stream.backend.ops.prepare(KernelSet::GatedMlp)?;
         Ok(Self {
             shape,
+            spec,
             table: Buffer::from_slice::<u8>(stream, bytemuck::cast_slice(&entries))?,
             scratch,
             weights: PhantomData,
@@ -136,43 +119,53 @@ impl<'w> GatedMlp<'w> {
         input: View<'_>,
         output: ViewMut<'_>,
     ) -> Result<()> {
-        if self.shape.experts != 1 {
-            let reason = format!("must be one for a dense run, not {}", self.shape.experts);
-            return Err(Error::invalid("experts", reason));
+        match self.shape {
+            Some(shape) if shape.experts == 1 => {
+                self.launch(stream, shape, input, output.view, None, None)
+            }
+            _ => {
+                let reason = format!("must be one for a dense run, not {}", self.experts());
+                Err(Error::invalid("experts", reason))
+            }
         }
-        self.launch(stream, input, output.view, None)
     }
 
-    /// The caller has the only access to `output`, which may be `input`.
+    fn experts(&self) -> usize {
+        self.shape.map_or(0, |shape| shape.experts)
+    }
+
+    /// The caller has the only access to `output`, which may be `input` if there is no `gather`.
     fn launch(
         &mut self,
         stream: &Stream,
+        shape: MlpShape,
         input: View<'_>,
         output: View<'_>,
         segments: Option<Segments>,
+        gather: Option<GatherCall>,
     ) -> Result<()> {
         let backend = self.table.stream().backend();
         stream.serves(backend)?;
         // The weights were admitted to the table's stream, so they go wherever the table does.
         stream.admit("experts", self.table.stream().place())?;
-        let shape = [input.rows(), self.shape.hidden];
-        at_most("the number of rows", input.rows(), MAX_ROWS)?;
-        let input = stream.matrix("input", input, DType::FLOATS, shape)?;
-        let output = stream.matrix("output", output, DType::FLOATS, shape)?;
-        if input.rows == 0 {
+        let rows = if gather.is_some() { output.rows() } else { input.rows() };
+        at_most("the number of rows", rows.max(input.rows()), MAX_ROWS)?;
+        let input = stream.matrix("input", input, DType::FLOATS, [input.rows(), shape.hidden])?;
+        let output = stream.matrix("output", output, DType::FLOATS, [rows, shape.hidden])?;
+        if rows.min(input.rows) == 0 {
             return Ok(());
         }
-        let needed = backend.ops.mlp_scratch_bytes(&self.shape, input.rows);
+        let needed = backend.ops.mlp_scratch_bytes(&shape, rows);
         let Scratch { buffer: scratch, is_captured, .. } = &mut *self.scratch.lock()?.0;
         *is_captured = *is_captured || stream.is_capturing()?;
         if scratch_bytes(needed) > scratch.bytes() {
-            let reason = format!("has {} rows, more than the experts' max_rows", input.rows);
+            let reason = format!("has {rows} rows, more than the experts' max_rows");
             return Err(Error::invalid("input", reason));
         }
         let scratch = scratch.view_mut(DType::U8, 1, scratch_bytes(needed))?;
         let scratch = stream.scratch(Some(&scratch), needed)?;
         let table = self.table.address;
-        let call = MlpCall { shape: self.shape, table, segments, input, output, scratch };
+        let call = MlpCall { shape, table, segments, gather, input, output, scratch };
         // SAFETY: the call was checked against this stream, and 'w keeps the table's weights.
         unsafe { backend.ops.gated_mlp(stream.raw, &call) }
     }
@@ -180,7 +173,7 @@ impl<'w> GatedMlp<'w> {
 
 impl Experts for GatedMlp<'_> {
     fn run(&mut self, stream: &Stream, batch: ExpertBatch<'_>) -> Result<()> {
-        let (index, experts) = (batch.index(), self.shape.experts);
+        let (index, experts) = (batch.index(), self.experts());
         if index.layout.keeps_remote {
             let reason = "keeps remote rows, but the bundled experts index by local id";
             return Err(Error::invalid("layout", reason));
@@ -193,9 +186,20 @@ impl Experts for GatedMlp<'_> {
             counts: stream.vector("counts", index.counts, DType::WORDS, experts)?.address,
             offsets: stream.prefix("offsets", index.offsets, DType::WORDS, experts)?.address,
         };
-        if experts == 0 {
-            return Ok(());
+        let Some(shape) = self.shape else { return Ok(()) };
+        let output = batch.output.view;
+        let gather = batch.gather().map(|gather| gather.call(stream, output.rows())).transpose()?;
+        if gather.is_some() && !self.can_gather() {
+            return Err(Error::invalid(
+                "batch",
+                "is to be gathered, which these experts cannot do",
+            ));
         }
-        self.launch(stream, batch.input(), batch.output.view, Some(segments))
+        self.launch(stream, shape, batch.input(), output, Some(segments), gather)
+    }
+
+    fn can_gather(&self) -> bool {
+        let ops = &self.table.stream().backend.ops;
+        self.shape.as_ref().is_none_or(|shape| ops.mlp_can_gather(shape))
     }
 }

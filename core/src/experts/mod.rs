@@ -1,17 +1,32 @@
 //! What runs between permute and combine: an engine's GEMM, or the bundled one.
 
+pub(crate) mod format;
+mod matrices;
 mod mlp;
 mod projection;
+mod spec;
+pub(crate) mod weight;
 
-pub use mlp::{GatedMlp, MlpWeights};
+pub use format::WeightFormat;
+pub use matrices::MlpWeights;
+pub use mlp::GatedMlp;
 pub use projection::Projection;
+pub use spec::{Activation, MlpSpec, Precision};
+pub use weight::Weight;
 
-use crate::{Layout, Result, Stream, View, ViewMut};
+use crate::limits::{MAX_ROWS, at_most, positive};
+use crate::ops::GatherCall;
+use crate::{DType, Layout, Result, Stream, View, ViewMut};
 
 /// The experts of one device. Closures of the same signature implement it.
 pub trait Experts {
     /// Queues the work that turns each expert's input rows into its output rows.
     fn run(&mut self, stream: &Stream, batch: ExpertBatch<'_>) -> Result<()>;
+
+    /// Whether [`Self::run`] obeys [`ExpertBatch::gather`]. A layer then need not permute its tokens.
+    fn can_gather(&self) -> bool {
+        false
+    }
 }
 
 impl<F: FnMut(&Stream, ExpertBatch<'_>) -> Result<()>> Experts for F {
@@ -60,6 +75,37 @@ impl<'a> RowIndex<'a> {
     }
 }
 
+/// Where each row of a batch finds its input among tokens that were not permuted.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Gather<'a> {
+    /// Each row's assignment. Its token is that divided by `ids_per_token`; a row with none is zeros.
+    pub indices: View<'a>,
+    /// The assignments of one token.
+    pub ids_per_token: usize,
+    /// Each row's f32 weight, for a spec with [`weight_on_input`](crate::Spec::weight_on_input()).
+    /// It multiplies the token, and the product is rounded to the token's type.
+    pub weights: Option<View<'a>>,
+}
+
+impl<'a> Gather<'a> {
+    /// By the [`indices`](crate::Sort::indices) of any layout but aiter's.
+    pub fn new(indices: View<'a>, ids_per_token: usize) -> Self {
+        Self { indices, ids_per_token, weights: None }
+    }
+
+    fn call(&self, stream: &Stream, rows: usize) -> Result<GatherCall> {
+        positive("ids_per_token", self.ids_per_token)?;
+        at_most("ids_per_token", self.ids_per_token, MAX_ROWS)?;
+        let weights = self.weights.map(|it| stream.prefix("weights", it, &[DType::F32], rows));
+        Ok(GatherCall {
+            indices: stream.prefix("indices", self.indices, DType::WORDS, rows)?.address,
+            ids_per_token: self.ids_per_token,
+            weights: weights.transpose()?.map(|weights| weights.address),
+        })
+    }
+}
+
 /// Rows grouped by expert, and the place for their outputs.
 ///
 /// The output may be the input's own memory, which halves a layer's largest buffer. A gated MLP
@@ -69,6 +115,7 @@ pub struct ExpertBatch<'a> {
     /// `None` if the input is in `output`.
     input: Option<View<'a>>,
     scales: Option<View<'a>>,
+    gather: Option<Gather<'a>>,
     output: ViewMut<'a>,
     index: RowIndex<'a>,
 }
@@ -76,12 +123,27 @@ pub struct ExpertBatch<'a> {
 impl<'a> ExpertBatch<'a> {
     /// A batch whose outputs go elsewhere.
     pub fn new(input: View<'a>, output: ViewMut<'a>, index: RowIndex<'a>) -> Self {
-        Self { input: Some(input), scales: None, output, index }
+        Self { input: Some(input), scales: None, gather: None, output, index }
     }
 
     /// A batch whose outputs replace its inputs.
     pub fn in_place(rows: ViewMut<'a>, index: RowIndex<'a>) -> Self {
-        Self { input: None, scales: None, output: rows, index }
+        Self { input: None, scales: None, gather: None, output: rows, index }
+    }
+
+    /// A batch whose input is the `tokens` themselves, for experts that [can gather](Experts::can_gather).
+    pub fn gathered(
+        tokens: View<'a>,
+        gather: Gather<'a>,
+        output: ViewMut<'a>,
+        index: RowIndex<'a>,
+    ) -> Self {
+        Self { gather: Some(gather), ..Self::new(tokens, output, index) }
+    }
+
+    /// Which row of the input each row of the output is computed from. `None` if it is its own.
+    pub fn gather(&self) -> Option<Gather<'a>> {
+        self.gather
     }
 
     /// Adds the scales of quantised input rows.

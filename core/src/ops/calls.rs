@@ -8,7 +8,7 @@
 use super::record::RecordCall;
 use super::{Address, Matrix};
 use crate::fp8::Format;
-use crate::{DType, Layout, Router, ScaleLayout, Topology};
+use crate::{Layout, Router, ScaleLayout, Topology};
 
 /// Routing.
 #[derive(Clone, Copy, Debug)]
@@ -249,65 +249,4 @@ pub struct ProjectCall {
     pub bias: Option<Matrix>,
     /// Output: f32 [T, N].
     pub output: Matrix,
-}
-
-/// What all experts of a gated MLP have in common.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct MlpShape {
-    /// How many there are.
-    pub experts: usize,
-    /// H.
-    pub hidden: usize,
-    /// I, the rows of the gate and up matrices.
-    pub intermediate: usize,
-    /// The weights' float type.
-    pub dtype: DType,
-}
-
-/// One expert's matrices: gate [I, H], up [I, H] and down [H, I], in that order.
-#[derive(Clone, Copy, Debug, bytemuck::Pod, bytemuck::Zeroable)]
-#[repr(C)]
-pub struct MlpEntry {
-    /// Their first elements.
-    pub addresses: [u64; 3],
-    /// Their row strides, in elements.
-    pub strides: [u64; 3],
-}
-
-impl MlpEntry {
-    /// Gate, up and down.
-    pub fn matrices(&self, shape: &MlpShape) -> [Matrix; 3] {
-        let &MlpShape { hidden, intermediate, dtype, .. } = shape;
-        std::array::from_fn(|i| {
-            let (rows, cols) = if i < 2 { (intermediate, hidden) } else { (hidden, intermediate) };
-            let stride = self.strides[i] as usize;
-            Matrix { address: Address(self.addresses[i]), dtype, rows, cols, stride }
-        })
-    }
-}
-
-/// `output = down · (silu(gate · input) ∘ (up · input))`, with the inner product kept in f32.
-#[derive(Clone, Copy, Debug)]
-pub struct MlpCall {
-    /// The experts' common shape.
-    pub shape: MlpShape,
-    /// One [`MlpEntry`] for each expert. The table is ours, so it is trusted.
-    pub table: Address,
-    /// Each expert's rows. Without it there is one expert, which takes them all.
-    pub segments: Option<Segments>,
-    /// Float [M, H].
-    pub input: Matrix,
-    /// Output: float [M, H]. It may be `input` itself. Rows of no expert stay as they are.
-    pub output: Matrix,
-    /// `mlp_scratch_bytes` of any content, on a multiple of 64.
-    pub scratch: Address,
-}
-
-/// Runs of rows, as u32. If they overlap, descend or pass the last row, the output is unspecified.
-#[derive(Clone, Copy, Debug)]
-pub struct Segments {
-    /// Each expert's first row.
-    pub offsets: Address,
-    /// Each expert's number of rows.
-    pub counts: Address,
 }

@@ -15,6 +15,7 @@
 mod calls;
 mod collective;
 mod exchange;
+mod experts;
 mod memory;
 pub mod record;
 mod runtime;
@@ -23,6 +24,7 @@ pub mod timeline;
 pub use calls::*;
 pub use collective::{Collective, Span, Transfer, Wait};
 pub use exchange::*;
+pub use experts::*;
 pub use memory::{ALIGNMENT, Address, Matrix};
 pub use runtime::{MemoryKind, RawEvent, RawGraph, RawStream, Runtime};
 
@@ -36,7 +38,7 @@ pub trait Operations:
     fn runtime(&self) -> &dyn Runtime;
 
     /// Loads whatever the stages can launch.
-    fn prepare(&self, _set: KernelSet) -> Result<()> {
+    fn prepare(&self, _set: KernelSet<'_>) -> Result<()> {
         Ok(())
     }
 
@@ -56,7 +58,7 @@ pub trait Operations:
 
 /// What a plan will run.
 #[derive(Clone, Copy, Debug)]
-pub enum KernelSet {
+pub enum KernelSet<'a> {
     /// Sort, permute and combine, and routing among this many logits if there is a router.
     Tokens {
         /// Logits of one token.
@@ -66,8 +68,8 @@ pub enum KernelSet {
     },
     /// [`Multiplying::project`].
     Projection,
-    /// [`Multiplying::gated_mlp`].
-    GatedMlp,
+    /// [`Multiplying::gated_mlp`]. A backend refuses a shape that it cannot run.
+    GatedMlp(&'a MlpShape),
     /// The all-to-all.
     Exchange,
     /// [`Operations::mark`].
@@ -121,6 +123,11 @@ pub trait Multiplying {
 
     /// Scratch for a batch of `rows` rows. It never falls as `rows` grows.
     fn mlp_scratch_bytes(&self, shape: &MlpShape, rows: usize) -> usize;
+
+    /// Whether a call of this shape may have a [`GatherCall`].
+    fn mlp_can_gather(&self, _shape: &MlpShape) -> bool {
+        true
+    }
 
     /// Runs at least one expert over a batch of at least one row.
     unsafe fn gated_mlp(&self, stream: RawStream, call: &MlpCall) -> Result<()>;

@@ -1,6 +1,7 @@
 //! The specification: every operation, one value at a time, with no thought for speed.
 
 mod cells;
+mod decode;
 mod multiply;
 mod route;
 mod rows;
@@ -10,6 +11,7 @@ use crate::host::{HostRows, HostRuntime};
 use crate::ops::{Assignments, Operations, Runtime};
 use crate::{Backend, DeviceInfo, Faults};
 pub(crate) use cells::Cells;
+pub use decode::decode;
 
 /// The scalar reference.
 pub fn backend() -> Backend {

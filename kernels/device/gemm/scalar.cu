@@ -120,8 +120,9 @@ MO_INLINE void project(const ProjectArgs& a) {
 
 // Matrix 0, 1 or 2 of an expert: gate, up or down.
 MO_INLINE Rows expert_matrix(const MlpArgs& a, u32 expert, u32 matrix, u32 rows) {
-    const u64* entry = a.table + expert * 6;
-    return {global_bytes(entry[matrix]), entry[3 + matrix] * (a.weight_type == F32 ? 4 : 2), a.weight_type, rows};
+    const u64* entry = a.table + (expert * 3 + matrix) * ENTRY_WORDS;
+    const u64 first = entry[0] + (matrix == 1 ? a.up_row : 0) * entry[1];
+    return {global_bytes(first), entry[1] * (matrix == 2 ? 1 : a.row_step), a.weight_type, rows};
 }
 
 // Calls `work(expert, pair, first row, rows)` for this team's items. Idle experts cost a ballot.

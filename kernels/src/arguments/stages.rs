@@ -218,6 +218,9 @@ twins! {
         hidden: u32,
         intermediate: u32,
         weight_type: u32,
+        /// The stored row of the first up product, and from one gate or up product to the next.
+        up_row: u32,
+        row_step: u32,
     }
 }
 

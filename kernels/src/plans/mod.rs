@@ -79,7 +79,7 @@ impl Operations for Launcher {
         &*self.device
     }
 
-    fn prepare(&self, set: KernelSet) -> Result<()> {
+    fn prepare(&self, set: KernelSet<'_>) -> Result<()> {
         use Family::*;
         let first = |families: &[Family]| families.iter().map(|it| it.kernel()).collect();
         let kernels: Vec<_> = match set {
@@ -89,7 +89,7 @@ impl Operations for Launcher {
                 [chosen, first(&[Count, Permute, Quantize, Combine])].concat()
             }
             KernelSet::Projection => first(&[Project]),
-            KernelSet::GatedMlp => first(&[GateAndUp, Down]),
+            KernelSet::GatedMlp(shape) => multiply::kernels_for(shape)?,
             KernelSet::Exchange => first(&[FindRanks, Handshake, Send, Receive, SendBack]),
             KernelSet::Timeline => first(&[Mark]),
         };

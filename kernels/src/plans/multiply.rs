@@ -1,14 +1,30 @@
 use moeity_core::ops::{Matrix, MlpCall, MlpShape, Multiplying, ProjectCall, RawStream};
-use moeity_core::{DType, Result};
+use moeity_core::{Activation, DType, Error, Precision, Result};
 
 use super::{Grid, Launcher};
-use crate::Family;
 use crate::arguments::{MlpArgs, ProjectArgs};
 use crate::constants::{TEAM, TILE_ROWS, type_code};
+use crate::{Family, Kernel};
 
 const THREADS: usize = 256;
 /// About what is resident. More would only repeat the walk over the experts.
 const BLOCKS_PER_PROCESSOR: usize = 4;
+
+/// The weights' type, if the kernels can run that shape.
+fn weight_type(shape: &MlpShape) -> Result<DType> {
+    let is_plain = shape.products().all(|(kind, precision)| {
+        let is_float = kind.format.float_type().is_some() && precision == Precision::F32;
+        is_float && !kind.is_transposed && kind.bias_type.is_none()
+    });
+    let is_swiglu = shape.gate.is_some() && shape.activation == Activation::Silu;
+    let reason = "need a CPU backend: a GPU runs only SwiGLU in f32 precision, over [N, K] floats with no bias";
+    let dtype = shape.up.0.format.float_type().filter(|_| is_plain && is_swiglu);
+    dtype.ok_or_else(|| Error::invalid("experts", reason))
+}
+
+pub(super) fn kernels_for(shape: &MlpShape) -> Result<Vec<Kernel>> {
+    weight_type(shape).map(|_| vec![Family::GateAndUp.kernel(), Family::Down.kernel()])
+}
 
 impl Launcher {
     /// A grid for at most `items` products of a pair of weight rows and a tile of input rows.
@@ -38,9 +54,12 @@ impl Multiplying for Launcher {
         rows * shape.intermediate * size_of::<f32>()
     }
 
+    fn mlp_can_gather(&self, _: &MlpShape) -> bool {
+        false
+    }
+
     unsafe fn gated_mlp(&self, stream: RawStream, call: &MlpCall) -> Result<()> {
-        let (MlpShape { experts, hidden, intermediate, dtype }, rows) =
-            (call.shape, call.input.rows);
+        let (MlpShape { experts, hidden, intermediate, .. }, rows) = (call.shape, call.input.rows);
         let argument = MlpArgs {
             input: call.input.into(),
             inner: Matrix::dense(call.scratch, DType::F32, rows, intermediate).into(),
@@ -51,7 +70,9 @@ impl Multiplying for Launcher {
             experts: experts as u32,
             hidden: hidden as u32,
             intermediate: intermediate as u32,
-            weight_type: type_code(dtype),
+            weight_type: type_code(weight_type(&call.shape)?),
+            up_row: call.shape.up.0.first_row as u32,
+            row_step: call.shape.up.0.row_step as u32,
         };
         let tiles = rows.min(rows / TILE_ROWS + experts);
         let first = self.grid_for_products(tiles * intermediate);

@@ -1,0 +1,213 @@
+//! The inputs of a product, rounded and laid out as its kernel reads them.
+//!
+//! # Safety
+//!
+//! The rows that a call names exist. The callers are within [`Simd::run`].
+#![expect(unsafe_op_in_unsafe_fn, reason = "the module states the one contract")]
+
+use moeity_core::math::{ROUNDER, int8_scale};
+use moeity_core::ops::{Address, Matrix, SCALE_GROUP};
+use moeity_core::{DType, Precision};
+
+use super::dots;
+use super::tiles::Coding;
+use crate::lanes::LANES;
+use crate::rows;
+use crate::simd::{Simd, one_at_a_time};
+
+/// Columns that are packed at a time: a group for each lane.
+pub const CHUNK: usize = LANES * SCALE_GROUP;
+/// One input row's part of a slab of floats: eight steps of a word for each lane.
+pub const SLAB_BYTES: usize = size_of::<Steps>();
+
+type Steps = [[u32; LANES]; 8];
+
+/// One input row's chunk, quantised.
+#[repr(C)]
+pub struct ByteSlab {
+    codes: Steps,
+    pub scales: [f32; LANES],
+    /// What the weights' offset adds to each group's sum, negated; by half if the weights' scales
+    /// are. If they have minimums, the second is the sum of the group's values, as f32.
+    pub corrections: [[u32; LANES]; 2],
+}
+
+/// In the forms that have slabs, all of a panel's rows have their first slab, then their second.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Packing {
+    /// f32 in the order of [`dots`], for weights of this type.
+    Dots(DType),
+    /// f32 in their own order, for transposed weights.
+    Plain,
+    /// Slabs of bf16 in their own order.
+    Pairs,
+    /// Slabs of f32, with a group in each lane.
+    Groups(Coding),
+    /// Slabs of bf16, with a group in each lane. Bytes 0 and 2 of four codes pair up, then 1 and 3.
+    GroupPairs(Coding),
+    /// [`ByteSlab`]s.
+    Bytes(Coding),
+}
+
+impl Packing {
+    /// The bytes of one row.
+    pub fn row_bytes(self, cols: usize) -> usize {
+        match self {
+            Self::Dots(_) | Self::Plain => 4 * dots::packed_stride(cols),
+            Self::Pairs | Self::GroupPairs(_) => 2 * cols.next_multiple_of(CHUNK),
+            Self::Groups(_) => 4 * cols.next_multiple_of(CHUNK),
+            Self::Bytes(_) => cols.div_ceil(CHUNK) * size_of::<ByteSlab>(),
+        }
+    }
+}
+
+/// A row of floats to be packed.
+#[derive(Clone, Copy)]
+pub struct Row {
+    /// `None` for a row of zeros.
+    pub address: Option<Address>,
+    pub dtype: DType,
+    /// It multiplies each value, and the product is rounded to `dtype`.
+    pub weight: Option<f32>,
+}
+
+/// A panel's packed rows.
+#[derive(Clone, Copy)]
+pub struct Packed {
+    pub packing: Packing,
+    pub precision: Precision,
+    pub address: Address,
+    pub rows: usize,
+    pub cols: usize,
+}
+
+impl Packed {
+    /// The rows, in the forms that have no slabs.
+    pub fn matrix(&self) -> Matrix {
+        let dense = Matrix::dense(self.address, DType::F32, self.rows, self.cols);
+        Matrix { stride: dots::packed_stride(self.cols), ..dense }
+    }
+
+    #[inline(always)]
+    pub unsafe fn write<S: Simd>(&self, simd: S, row: usize, from: Row) {
+        let rounding = match self.precision {
+            Precision::BF16 => Some(DType::BF16),
+            Precision::F16 => Some(DType::F16),
+            _ => None,
+        };
+        let has_pairs = matches!(self.packing, Packing::Pairs | Packing::GroupPairs(_));
+        let rounding = rounding.filter(|&dtype| dtype != from.dtype && !has_pairs);
+        if let (Packing::Dots(weights), Some(address), None, None) =
+            (self.packing, from.address, from.weight, rounding)
+        {
+            let to = (&self.matrix(), row);
+            return dots::pack(simd, (address, from.dtype), to, 0..self.cols, weights);
+        }
+        for start in (0..self.cols).step_by(CHUNK) {
+            let (mut values, len) = ([0.0; CHUNK], CHUNK.min(self.cols - start));
+            if let Some(address) = from.address {
+                let address = address.offset(start * from.dtype.size());
+                rows::widen(simd, address, from.dtype, &mut values[..len]);
+            }
+            if let Some(weight) = from.weight {
+                values[..len].iter_mut().for_each(|value| *value *= weight);
+            }
+            for dtype in [from.weight.map(|_| from.dtype), rounding].into_iter().flatten() {
+                let mut narrow = [0_u32; CHUNK];
+                rows::narrow(simd, &values, Address::of(narrow.as_mut_ptr()), dtype);
+                rows::widen(simd, Address::of(narrow.as_ptr()), dtype, &mut values);
+            }
+            self.write_chunk(simd, row, start..start + len, &values);
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn write_chunk<S: Simd>(
+        &self,
+        simd: S,
+        row: usize,
+        cols: std::ops::Range<usize>,
+        values: &[f32; CHUNK],
+    ) {
+        let chunk = cols.start / CHUNK;
+        let slab = |index: usize, bytes| self.address.offset((index * self.rows + row) * bytes);
+        let steps = |index| &mut *slab(index, SLAB_BYTES).pointer::<Steps>();
+        let groups = values.as_chunks::<SCALE_GROUP>().0;
+        match self.packing {
+            Packing::Dots(weights) => {
+                let from = (Address::of(values.as_ptr()), DType::F32);
+                dots::pack(simd, from, (&self.matrix(), row), cols, weights);
+            }
+            Packing::Plain => {
+                let to = self.matrix().row(row).offset(4 * cols.start);
+                to.slice_mut(cols.len()).copy_from_slice(&values[..cols.len()]);
+            }
+            Packing::Pairs => {
+                for (index, half) in values.chunks(CHUNK / 2).enumerate() {
+                    rows::narrow(simd, half, slab(2 * chunk + index, SLAB_BYTES), DType::BF16);
+                }
+            }
+            Packing::Groups(coding) => {
+                for (lane, group) in groups.iter().enumerate() {
+                    one_at_a_time();
+                    for (index, value) in ordered(coding, *group).into_iter().enumerate() {
+                        steps(4 * chunk + index / 8)[index % 8][lane] = value.to_bits();
+                    }
+                }
+            }
+            Packing::GroupPairs(coding) => {
+                let mut narrow = [[0_u16; SCALE_GROUP]; LANES];
+                rows::narrow(simd, values, Address::of(narrow.as_mut_ptr()), DType::BF16);
+                for (lane, &group) in narrow.iter().enumerate() {
+                    one_at_a_time();
+                    let group = ordered(coding, group);
+                    for index in 0..16 {
+                        let [low, high] = [0, 2].map(|it| group[index / 2 * 4 + index % 2 + it]);
+                        steps(2 * chunk + index / 8)[index % 8][lane] =
+                            u32::from(high) << 16 | u32::from(low);
+                    }
+                }
+            }
+            Packing::Bytes(coding) => {
+                let to = &mut *slab(chunk, size_of::<ByteSlab>()).pointer::<ByteSlab>();
+                for (lane, group) in groups.iter().enumerate() {
+                    one_at_a_time();
+                    quantize(coding, group, to, lane);
+                }
+            }
+        }
+    }
+}
+
+/// A group's values, in the order of the weights' codes.
+#[inline(always)]
+fn ordered<T: Copy>(coding: Coding, group: [T; SCALE_GROUP]) -> [T; SCALE_GROUP] {
+    let mut ordered = group;
+    if coding.is_shuffled {
+        for (index, value) in ordered.iter_mut().enumerate() {
+            *value = group[index / 8 * 8 + index % 4 * 2 + index / 4 % 2];
+        }
+    }
+    ordered
+}
+
+#[inline(always)]
+fn quantize(coding: Coding, group: &[f32; SCALE_GROUP], to: &mut ByteSlab, lane: usize) {
+    // As integers, so that a NaN is the largest.
+    let largest = group.iter().fold(0, |largest, value| value.abs().to_bits().max(largest));
+    let (scale, inverse) = int8_scale(f32::from_bits(largest));
+    let (mut codes, mut sums) = ([0_i8; SCALE_GROUP], [0_i32; 2]);
+    for (index, value) in group.iter().enumerate() {
+        codes[index] = (value * inverse + ROUNDER).to_bits() as i8;
+        sums[index / 16] += i32::from(codes[index]);
+    }
+    for (step, codes) in to.codes.iter_mut().zip(ordered(coding, codes).as_chunks::<4>().0) {
+        step[lane] = u32::from_le_bytes(codes.map(|code| code as u8));
+    }
+    let (total, correction) = (sums[0] + sums[1], |sum| (-i32::from(coding.offset) * sum) as u32);
+    to.scales[lane] = scale;
+    [to.corrections[0][lane], to.corrections[1][lane]] = match coding.has_halves {
+        true => sums.map(correction),
+        false => [correction(total), (total as f32 * scale).to_bits()],
+    };
+}
