@@ -1,5 +1,6 @@
 //! A model's `config.json`.
 
+mod experts;
 mod keys;
 mod layers;
 mod routers;
