@@ -11,7 +11,6 @@ from .settings import Failure, Settings
 
 Rows = dict[str, Callable[[Settings], Result]]
 
-LAYERS = ["layer-1", "layer-16", "layer-512"]
 ON_CPU: Rows = {
     "route-deepseek": partial(routing.many, DEEPSEEK),
     "route-qwen": partial(routing.many, QWEN),
@@ -40,7 +39,7 @@ ON_CARD: Rows = {
 
 def choose(device: str, words: list[str]) -> list[str]:
     """A word is a row's name, or its start up to a hyphen. No words choose all rows."""
-    names = [*LAYERS, *ON_CPU, *ON_RANKS] if device == "cpu" else [*ON_CARD]
+    names = [*layer.NAMES, *ON_CPU, *ON_RANKS] if device == "cpu" else [*ON_CARD]
     chosen: set[str] = set()
     for word in words:
         found = {name for name in names if f"{name}-".startswith(f"{word}-")}
@@ -57,7 +56,7 @@ def _of_ranks(names: list[str], settings: Settings) -> list[Result]:
 
 
 def run(settings: Settings, names: list[str]) -> Iterator[Result]:
-    if set(names) & set(LAYERS):
+    if set(names) & set(layer.NAMES):
         yield from layer.rows(settings, names.__contains__)
     rows = ON_CPU if settings.device == "cpu" else ON_CARD
     yield from (rows[name](settings) for name in names if name in rows)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 from statistics import median
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from .. import agreement
 from ..data import FLOATS, QWEN, TOP_K, Model, blank, normal, type_name
+from ..formats import BF16, FP8, MXFP4, Q4_K, Format, Stored
 from ..measure import CHECKED, Entry, Outputs, Variants, measure
 from ..native import Native
 from ..pytorch import OnHost
@@ -23,6 +25,9 @@ PRODUCTS: dict[str, Product] = {
     "weights first": lambda x, w: torch.mm(w, x.T).T,
 }
 READ, FMA = "reading the weights", "peak FMA"
+FORMATS = {"layer": BF16, "q4_k": Q4_K, "mxfp4": MXFP4, "fp8": FP8}
+TOKENS = (1, 16, 512)
+NAMES = [f"{name}-{tokens}" for name in FORMATS for tokens in TOKENS]
 
 
 class Data:
@@ -30,8 +35,8 @@ class Data:
         self.settings, self.model = settings, Model(QWEN.name, settings.size(QWEN.experts, 16))
         experts, hidden, inner = (
             self.model.experts,
-            settings.size(2048, 128),
-            settings.size(768, 64),
+            settings.size(2048, 256),
+            settings.size(768, 256),
         )
         self.shape = f"top-{TOP_K} of {experts} experts, {hidden} x {inner}"
         self.weights = {
@@ -40,6 +45,7 @@ class Data:
             "down": normal(3, experts, hidden, inner, scale=inner**-0.5),
         }
         self.converted = {torch.bfloat16: self.weights}
+        self.kept: dict[str, dict[str, Stored]] = {}
         # Rounding must not decide a token's last expert, or no two types would agree.
         candidates = normal(4, 3 * tokens, hidden)
         best, ids = F.linear(candidates.float(), self.weights["gate"].float()).topk(TOP_K + 1)
@@ -52,48 +58,75 @@ class Data:
             self.converted[dtype] = {name: it.to(dtype) for name, it in self.weights.items()}
         return self.converted[dtype]
 
+    def stored(self, form: Format) -> dict[str, Stored]:
+        if form.name not in self.kept:
+            self.kept[form.name] = {it: form.store(self.weights[it]) for it in ("gate_up", "down")}
+        return self.kept[form.name]
+
+    def arguments(self, form: Format) -> dict[str, object]:
+        """The weights, for a library."""
+        stored = self.stored(form).items()
+        scales = {f"{name}_scales": it.scales for name, it in stored}
+        return {
+            **self.weights,
+            **form.arguments,
+            **scales,
+            **{name: it.codes for name, it in stored},
+        }
+
     def batch(self, index: int, tokens: int) -> slice:
         start = index % (len(self.pool) // tokens) * tokens
         return slice(start, start + tokens)
 
-    def check(self, tokens: int) -> Callable[[Outputs], None]:
+    def check(self, tokens: int, form: Format) -> Callable[[Outputs], None]:
         batch = self.batch(CHECKED, tokens)
         x, ids, shares = self.pool[batch].float(), self.ids[batch], self.shares[batch]
-        expected = torch.zeros_like(x)
+        expected, (gate_up, down) = torch.zeros_like(x), self.stored(form).values()
         for expert in range(self.model.experts):
             rows, slots = (ids == expert).nonzero(as_tuple=True)
             if len(rows):
-                gate, up = (x[rows] @ self.weights["gate_up"][expert].float().T).chunk(2, -1)
-                output = (F.silu(gate) * up) @ self.weights["down"][expert].float().T
+                gate, up = (x[rows] @ gate_up.decode(expert).T).chunk(2, -1)
+                output = (F.silu(gate) * up) @ down.decode(expert).T
                 expected[rows] += shares[rows, slots, None] * output
         return lambda found: agreement.close("the outputs", found[0], expected, 0.03)
 
-    def ours(self, name: str, tokens: int, passes: int = 1) -> Entry:
+    def ours(
+        self, name: str, tokens: int, passes: int = 1, form: Format = BF16, precision: str = ""
+    ) -> Entry:
+        precision = precision or form.precision
+
         def make() -> Native:
             output = blank(torch.bfloat16, tokens, self.pool.shape[1])
-            arguments = {"input": self.pool, **self.weights, **self.model.arguments}
+            arguments = {"input": self.pool, **self.arguments(form), **self.model.arguments}
             native = Native(
-                self.settings, "ours", {"output": output}, {}, work="layer", **arguments
+                self.settings,
+                "ours",
+                {"output": output},
+                {},
+                work="layer",
+                precision=precision,
+                **arguments,
             )
             native.bytes += self.pool[:tokens].nbytes
             return native
 
-        return Entry(name, {"bfloat16": make}, self.check(tokens), passes)
+        return Entry(name, {f"{precision} precision": make}, self.check(tokens, form), passes)
 
 
 class Reading(Native):
     """Reads more than any cache holds, and scales that to the weights that the passes use."""
 
-    def __init__(self, data: Data, tokens: int, streams: int) -> None:
+    def __init__(self, data: Data, tokens: int, form: Format, streams: int) -> None:
         memory = data.weights["gate_up"]
         super().__init__(data.settings, "ours", work="read", memory=memory, streams=streams)
         self.data, self.tokens = data, tokens
+        self.expert_bytes = sum(it.expert_bytes for it in data.stored(form).values())
 
     def time(self, first: int, passes: int) -> float:
-        gate, gate_up, down = self.data.weights.values()
+        gate, gate_up, _ = self.data.weights.values()
         batches = (self.data.batch(first + index, self.tokens) for index in range(passes))
         used = sum(len(set(self.data.ids[it].flatten().tolist())) for it in batches) / passes
-        needed = gate.nbytes + used * (gate_up[0].nbytes + down[0].nbytes)
+        needed = gate.nbytes + used * self.expert_bytes
         return super().time(0, 1) * needed / gate_up.nbytes
 
 
@@ -136,17 +169,50 @@ def _library(data: Data, tokens: int, peer: str, dtype: torch.dtype) -> Native:
     return Native(data.settings, peer, {"output": output}, {}, **arguments)
 
 
+def _limit(data: Data, tokens: int, form: Format, passes: int) -> Entry:
+    if tokens <= 16:
+        loops = {f"{n} streams": partial(Reading, data, tokens, form, n) for n in (1, 2, 4, 8)}
+        return Entry(READ, loops, None, passes)
+    gate, gate_up, down = data.weights.values()
+    count = tokens * (gate.numel() + TOP_K * (gate_up[0].numel() + down[0].numel()))
+    return Entry(
+        FMA, {"float32": partial(Native, data.settings, "ours", work="fma", count=count)}, None, 1
+    )
+
+
+def _quantised_row(data: Data, tokens: int, form: Format) -> Result:
+    def ggml(**options: bool) -> Native:
+        output = {"output": blank(torch.float32, tokens, data.pool.shape[1])}
+        arguments = {"input": data.pool.float(), "top_k": TOP_K, **data.arguments(form), **options}
+        return Native(data.settings, "ggml", output, {}, **arguments)
+
+    passes = max(1, 16 // tokens) * (4 if tokens <= 16 else 1)
+    entries = [data.ours("moeity", tokens, passes, form)]
+    if tokens <= 16:
+        entries.append(_limit(data, tokens, form, passes))
+    if form is FP8:
+        entries.append(data.ours("moeity on bf16", tokens, passes))
+    elif "ggml" in data.settings.peers:
+        forms: Variants = {"plain": ggml, "repacked": partial(ggml, repacks=True)}
+        entries.append(Entry("ggml", forms, entries[0].check, passes))
+
+    result = measure(data.settings, f"{form.name} layer: {tokens} x {data.shape}", entries)
+    share = Target(0.8 if form is FP8 else 0.85) if tokens == 1 else None
+    result.ratio(READ, "moeity", share, "share of read bandwidth")
+    has_vnni = "avx512_vnni" in Path("/proc/cpuinfo").read_text()
+    few, many = (1.7, 2 if has_vnni else 1.5) if form is Q4_K else (1.8, 3)
+    result.ratio("ggml", "moeity", None if tokens == 1 else Target(few if tokens == 16 else many))
+    result.ratio("moeity", "moeity on bf16", Target(at_most=1.15) if tokens > 16 else None)
+    return result
+
+
 def _row(data: Data, tokens: int) -> Result:
     settings, passes = data.settings, max(1, 16 // tokens)
-    entries = [data.ours("moeity", tokens, passes)]
-    if tokens <= 16:
-        loops = {f"{n} streams": partial(Reading, data, tokens, n) for n in (1, 2, 4, 8)}
-        entries.append(Entry(READ, loops, None, passes))
-    else:
-        gate, gate_up, down = data.weights.values()
-        count = tokens * (gate.numel() + TOP_K * (gate_up[0].numel() + down[0].numel()))
-        peak = partial(Native, settings, "ours", work="fma", count=count)
-        entries.append(Entry(FMA, {"float32": peak}, None, 1))
+    entries = [
+        data.ours("moeity", tokens, passes),
+        data.ours("moeity in f32", tokens, passes, precision="f32"),
+        _limit(data, tokens, BF16, passes),
+    ]
     peers: dict[str, Variants] = {
         "ggml": {type_name(t): partial(_library, data, tokens, "ggml", t) for t in FLOATS},
         "candle": {type_name(t): partial(_library, data, tokens, "candle", t) for t in FLOATS[::2]},
@@ -161,17 +227,23 @@ def _row(data: Data, tokens: int) -> Result:
     entries += [Entry(peer, peers[peer], entries[0].check, passes) for peer in present]
 
     result = measure(settings, f"layer: {tokens} x {data.shape}", entries)
-    result.ratio(READ, "moeity", Target(0.85) if tokens == 1 else None, "share of read bandwidth")
-    result.ratio(FMA, "moeity", Target(0.7), "share of peak FMA")
+    result.ratio(READ, "moeity", Target(0.9 if tokens == 1 else 0.85), "share of read bandwidth")
+    result.ratio(FMA, "moeity in f32", Target(0.7), "share of peak FMA, in f32")
     targets = {1: {"ggml": Target(1.25)}, 16: {"ggml": Target(1.6)}}.get(tokens, {})
+    if tokens > 16:
+        targets["PyTorch"] = Target(1.3)
     if tokens > 16 and len(present) == len(peers):
-        targets[min(peers, key=lambda peer: median(result.timings[peer].seconds))] = Target(1.7)
+        fastest = min(peers, key=lambda peer: median(result.timings[peer].seconds))
+        result.ratio(fastest, "moeity", Target(1.7), "the fastest peer / moeity")
     for peer in present:
         result.ratio(peer, "moeity", targets.get(peer))
     return result
 
 
 def rows(settings: Settings, wants: Callable[[str], bool]) -> Iterator[Result]:
-    sizes = {"layer-1": 1, "layer-16": 16, "layer-512": settings.size(512, 32)}
-    data = Data(settings, 2 * sizes["layer-512"])
-    return (_row(data, tokens) for name, tokens in sizes.items() if wants(name))
+    most = settings.size(TOKENS[-1], 32)
+    data = Data(settings, 2 * most)
+    for name, form in FORMATS.items():
+        for tokens in (min(it, most) for it in TOKENS if wants(f"{name}-{it}")):
+            yield _row(data, tokens) if form is BF16 else _quantised_row(data, tokens, form)
+        data.converted = {torch.bfloat16: data.weights}

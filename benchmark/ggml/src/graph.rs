@@ -3,23 +3,35 @@
 use benchmark_contender::{Request, Result, Tensor};
 use llama_cpp_sys_2::*;
 
+use crate::repack::Repacked;
+
 pub struct Weights {
-    dtype: ggml_type,
+    /// The gate's type, and the experts'.
+    types: [ggml_type; 2],
     gate: Tensor,
     gate_up: Tensor,
     down: Tensor,
+    pub repacked: Option<Repacked>,
 }
 
 impl Weights {
     pub fn of(request: &Request) -> Result<Self> {
         let gate = request.tensor("gate")?;
-        let dtype = match gate.dtype.as_str() {
+        let float = match gate.dtype.as_str() {
             "bfloat16" => GGML_TYPE_BF16,
             "float16" => GGML_TYPE_F16,
             "float32" => GGML_TYPE_F32,
             other => return Err(format!("ggml is not benchmarked on {other}").into()),
         };
-        Ok(Self { dtype, gate, gate_up: request.tensor("gate_up")?, down: request.tensor("down")? })
+        let experts =
+            if request.has("gguf_type") { request.number("gguf_type")?.try_into()? } else { float };
+        Ok(Self {
+            types: [float, experts],
+            gate,
+            gate_up: request.tensor("gate_up")?,
+            down: request.tensor("down")?,
+            repacked: request.has("repacks").then(Repacked::new).transpose()?,
+        })
     }
 }
 
@@ -27,17 +39,18 @@ impl Weights {
 ///
 /// # Safety
 ///
-/// `c` is a live context that allocates no data. The weights are of one type and one layer's
+/// `c` is a live context that allocates no data. The weights have one layer's
 /// shapes, and they and `batch` stay where they are while the graph is used.
 pub unsafe fn layer(
     c: *mut ggml_context,
-    weights: &Weights,
+    weights: &mut Weights,
     batch: &mut [f32],
     top_k: usize,
 ) -> (*mut ggml_cgraph, *mut ggml_tensor) {
-    let Weights { dtype, gate, gate_up, down } = weights;
+    let Weights { types: [float, stored], gate, gate_up, down, repacked } = weights;
     let [experts, hidden, inner, tokens, slots] =
-        [gate.rows, gate.cols, down.cols, batch.len() / gate.cols, top_k].map(|len| len as i64);
+        [gate.rows, gate.cols, gate_up.rows / gate.rows / 2, batch.len() / gate.cols, top_k]
+            .map(|len| len as i64);
     // SAFETY: the caller's promise. ggml checks the shapes of each operation, and aborts.
     unsafe {
         let borrow = |dtype, data: *mut u8, [cols, rows, matrices]: [i64; 3]| {
@@ -46,9 +59,12 @@ pub unsafe fn layer(
             tensor
         };
         let input = borrow(GGML_TYPE_F32, batch.as_mut_ptr().cast(), [hidden, tokens, 1]);
-        let gate = borrow(*dtype, gate.pointer(), [hidden, experts, 1]);
-        let gate_up = borrow(*dtype, gate_up.pointer(), [hidden, 2 * inner, experts]);
-        let down = borrow(*dtype, down.pointer(), [inner, hidden, experts]);
+        let gate = borrow(*float, gate.pointer(), [hidden, experts, 1]);
+        let gate_up = borrow(*stored, gate_up.pointer(), [hidden, 2 * inner, experts]);
+        let down = borrow(*stored, down.pointer(), [inner, hidden, experts]);
+        if let Some(repacked) = repacked {
+            [gate_up, down].into_iter().for_each(|tensor| repacked.take(tensor));
+        }
 
         let scores = ggml_soft_max(c, ggml_mul_mat(c, gate, input));
         let ids = ggml_argsort_top_k(c, scores, top_k as i32);

@@ -1,6 +1,7 @@
 //! ggml as a contender: a Qwen3 layer from the operations that llama.cpp uses for one.
 
 mod graph;
+mod repack;
 
 use std::ops::Range;
 use std::ptr;
@@ -20,6 +21,7 @@ struct Layer {
     graph: *mut ggml_cgraph,
     result: *mut ggml_tensor,
     plan: ggml_cplan,
+    _repacked: Option<repack::Repacked>,
 }
 
 fn open(request: &Request) -> Result<Box<dyn Work>> {
@@ -28,7 +30,7 @@ fn open(request: &Request) -> Result<Box<dyn Work>> {
     if [&pool, &output].iter().any(|tensor| tensor.dtype != "float32") {
         return Err("ggml's activations are float32".into());
     }
-    let weights = graph::Weights::of(request)?;
+    let mut weights = graph::Weights::of(request)?;
     let mut batch = vec![0.0; output.rows * output.cols];
     // SAFETY: ggml aborts where it cannot make an object, and `Layer` keeps each for as long as
     // the graph. The driver keeps the weights.
@@ -37,14 +39,24 @@ fn open(request: &Request) -> Result<Box<dyn Work>> {
         let mem_size = 256 * ggml_tensor_overhead() + ggml_graph_overhead();
         let context =
             ggml_init(ggml_init_params { mem_size, mem_buffer: ptr::null_mut(), no_alloc: true });
-        let (graph, result) = graph::layer(context, &weights, &mut batch, top_k);
+        let (graph, result) = graph::layer(context, &mut weights, &mut batch, top_k);
         // As in llama.cpp, intermediate tensors reuse one another's memory.
         let allocator = ggml_gallocr_new(ggml_backend_cpu_buffer_type());
         let pool_of_threads = ggml_threadpool_new(&mut ggml_threadpool_params_default(threads));
         let plan = ggml_graph_plan(graph, threads, pool_of_threads);
         let workspace = vec![0; plan.work_size];
-        let mut layer =
-            Layer { pool, output, batch, workspace, context, allocator, graph, result, plan };
+        let mut layer = Layer {
+            pool,
+            output,
+            batch,
+            workspace,
+            context,
+            allocator,
+            graph,
+            result,
+            plan,
+            _repacked: weights.repacked,
+        };
         layer.plan.work_data = layer.workspace.as_mut_ptr();
         if !ggml_gallocr_alloc_graph(allocator, graph) {
             return Err("ggml could not allocate its graph".into());

@@ -97,6 +97,8 @@ fn dtype(tensor: &Tensor) -> Result<DType> {
     match tensor.dtype.as_str() {
         "bfloat16" => Ok(DType::BF16),
         "float32" => Ok(DType::F32),
+        "float8_e4m3fn" => Ok(DType::F8E4M3Fn),
+        "uint8" => Ok(DType::U8),
         "int32" => Ok(DType::I32),
         other => Err(format!("moeity is not benchmarked on {other}").into()),
     }

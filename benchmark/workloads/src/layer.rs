@@ -3,7 +3,8 @@
 use std::collections::BTreeSet;
 
 use moeity::{
-    Forward, GatedMlp, Layer, Layout, MlpWeights, Projection, Result, Spec, Stream, View, ViewMut,
+    Forward, GatedMlp, Layer, Layout, MlpSpec, MlpWeights, Precision, Projection, Result, Spec,
+    Stream, View, ViewMut,
 };
 
 use crate::batch;
@@ -23,14 +24,19 @@ impl<'a> WholeLayer<'a> {
         stream: &Stream,
         spec: &Spec,
         gate: View<'a>,
-        experts: &[MlpWeights<'a>],
+        (experts, precision): (&[MlpWeights<'a>], Precision),
         pool: View<'a>,
         output: ViewMut<'a>,
     ) -> Result<Self> {
         let shape = (pool.dtype(), output.as_view().rows(), pool.cols());
         let gate = Projection::new(stream.backend(), gate)?;
         let layer = Layer::local(stream, spec, Layout::sorted(), shape)?;
-        let experts = GatedMlp::new(stream, experts, layer.max_rows()?)?;
+        let experts = GatedMlp::with_spec(
+            stream,
+            experts,
+            MlpSpec::new().precision(precision),
+            layer.max_rows()?,
+        )?;
         Ok(Self { layer, gate, experts, pool, output })
     }
 

@@ -47,7 +47,8 @@ pub fn layers(bench: Bench<'_>) -> Result<Vec<Timing>> {
     let mut results = Vec::new();
     for tokens in batches {
         let output = output.view_mut(BF16, tokens, hidden)?;
-        let mut layer = WholeLayer::new(stream, &spec, gate, &weights, pool, output)?;
+        let mut layer =
+            WholeLayer::new(stream, &spec, gate, (&weights, moeity::Precision::F32), pool, output)?;
         // The share of all weights that a pass reads, estimated from the first few.
         let (passes, mut used) = (bench.size(16, 1).min(POOL / tokens), 0);
         for number in 0..passes {

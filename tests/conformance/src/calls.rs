@@ -3,12 +3,13 @@
 use std::ops::RangeInclusive;
 
 use moeity_core::{
-    Combine, ExpertBatch, Experts, GatedMlp, Layout, MlpWeights, Moe, Permute, Projection, Result,
-    RouteInput, RowIndex, ScaleLayout, Shared, Sort, Status, Stream, ViewMut,
+    Combine, ExpertBatch, Experts, GatedMlp, Gather, Layout, MlpSpec, MlpWeights, Moe, Permute,
+    Projection, Result, RouteInput, RowIndex, ScaleLayout, Shared, Sort, Status, Stream, ViewMut,
 };
 
 use crate::device::{Queue, Views};
 use crate::job::Job;
+use crate::storage::{DOWN, GATE, Gating, Storage, UP};
 
 /// Up to this many tokens, routing and sorting share one launch.
 const FUSED_TOKENS: usize = 16;
@@ -31,8 +32,43 @@ pub enum Call {
     Project,
     /// The bundled experts: in place without an `input`, and dense without `counts`.
     Experts(Layout),
+    /// The bundled experts in any form, which gather their input if there are `indices`.
+    Mlp(Mlp),
     /// Every local stage in turn, with the experts in place unless there are `results`.
     Chain(Layout),
+}
+
+/// What the bundled experts compute, and how their gate, up and down are stored.
+#[derive(Clone, Copy, Debug)]
+pub struct Mlp {
+    pub spec: MlpSpec,
+    pub gating: Gating,
+    pub storage: [Storage; 3],
+}
+
+impl Mlp {
+    fn run(&self, moe: &Moe, views: &mut Views<'_>, queue: &mut Queue<'_>) -> Result<()> {
+        let (up, down) = (self.storage[1].weight(views, UP), self.storage[2].weight(views, DOWN));
+        let stacked = match self.gating {
+            Gating::Apart => MlpWeights::gated(self.storage[0].weight(views, GATE), up, down),
+            Gating::Concatenated => MlpWeights::concatenated(up, down),
+            Gating::Interleaved => MlpWeights::interleaved(up, down),
+            Gating::Ungated => MlpWeights::ungated(up, down),
+        };
+        let (weights, output) = (stacked.unstack(moe.spec().experts)?, views.output("output"));
+        let rows = output.as_view().rows();
+        let mut mlp = GatedMlp::with_spec(queue.stream(), &weights, self.spec, rows)?;
+        let index = RowIndex::new(Layout::sorted(), views.input("counts"), views.input("offsets"));
+        let batch = match views.input_if("indices") {
+            None => ExpertBatch::new(views.input("input"), output, index),
+            Some(indices) => {
+                let mut gather = Gather::new(indices, moe.spec().top_k);
+                gather.weights = views.input_if("row_weights");
+                ExpertBatch::gathered(views.input("input"), gather, output, index)
+            }
+        };
+        queue.submit(|stream| mlp.run(stream, batch))
+    }
 }
 
 /// What a permute does about scales.
@@ -74,6 +110,7 @@ impl Call {
             Self::Sort(_) | Self::RouteAndSort { .. } if rows("ids") == 0 => 0..=1,
             Self::RouteAndSort { .. } if rows("ids") <= FUSED_TOKENS => 1..=1,
             Self::Route { .. } | Self::Sort(_) | Self::RouteAndSort { .. } => 1..=3,
+            Self::Mlp(_) => 0..=2,
             Self::Project | Self::Experts(_) | Self::Chain(_) => return None,
         })
     }
@@ -112,6 +149,7 @@ impl Call {
                 queue.submit(|s| projection.run(s, views.input("input"), views.output("output")))
             }
             Self::Experts(layout) => experts(moe, views, layout, queue),
+            Self::Mlp(mlp) => mlp.run(moe, views, queue),
             Self::Chain(layout) => chain(moe, views, layout, queue),
         }
     }

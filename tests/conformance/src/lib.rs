@@ -29,6 +29,7 @@ mod device;
 mod job;
 mod patience;
 mod ranks;
+mod storage;
 mod strategies;
 mod tally;
 mod target;
@@ -38,6 +39,8 @@ mod values;
 #[doc(hidden)]
 pub use case::run_test;
 pub use case::{Case, Failure, Verdict};
+#[doc(hidden)]
+pub use cases::formats::sample_outputs;
 pub use cases::{cases, large_cases};
 pub use patience::patiently;
 pub use target::{Options, Target};

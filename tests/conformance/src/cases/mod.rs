@@ -4,6 +4,7 @@ mod broke;
 mod combine;
 mod exchange;
 mod failure;
+pub mod formats;
 mod fp8;
 mod invariance;
 mod large;
@@ -36,6 +37,7 @@ macro_rules! with_cases {
                 fp8 { every_code_and_boundary every_half_value scales }
                 combine { random widths many_rows rounding }
                 multiply { projection exact_projection experts exact_experts model_shapes bad_segments }
+                formats { random exact every_code model_shapes any_batch not_finite }
                 invariance { routing projection chain }
                 broke {
                     non_finite_logits negative_bias_in_groups vanishing_sigmoid equal_logits
