@@ -16,6 +16,8 @@ pub struct Router {
     pub scale: f32,
     /// How many assignments of one sequence an expert keeps.
     pub expert_capacity: Option<usize>,
+    /// Whether experts are chosen by logit plus selection bias, instead of score plus bias.
+    pub bias_on_logits: bool,
 }
 
 /// The function from logits to scores.
@@ -60,7 +62,14 @@ pub struct Renormalize {
 impl Router {
     /// A router that takes the best scores as they are.
     pub fn new(score: Score) -> Self {
-        Self { score, groups: None, renormalize: None, scale: 1.0, expert_capacity: None }
+        Self {
+            score,
+            groups: None,
+            renormalize: None,
+            scale: 1.0,
+            expert_capacity: None,
+            bias_on_logits: false,
+        }
     }
 
     /// Scores by softmax over all experts.
@@ -112,6 +121,12 @@ impl Router {
     /// Drops what an expert gets beyond its first `capacity` assignments of a sequence (Switch).
     pub fn expert_capacity(self, capacity: usize) -> Self {
         Self { expert_capacity: Some(capacity), ..self }
+    }
+
+    /// Chooses experts and groups by logit plus selection bias (Kolibri). The weights are still
+    /// the chosen scores.
+    pub fn bias_on_logits(self) -> Self {
+        Self { bias_on_logits: true, ..self }
     }
 
     /// Checks the router against its sizes, and returns it without groups if there is only one.

@@ -39,10 +39,13 @@ impl<'a> Scorer<'a> {
             // SAFETY: the caller's promise.
             unsafe { rows::widen(simd, given.address, given.dtype, &mut bias[..experts]) };
             // No score can move the largest floats, so the sums need no cleaning of their own.
-            bias.iter_mut().for_each(|bias| *bias = clean(*bias));
+            if !call.router.bias_on_logits {
+                bias.iter_mut().for_each(|bias| *bias = clean(*bias));
+            }
         }
-        let has_scores = call.given.is_none() && !call.ranks_by_logit()
-            || call.router.score == Score::Softmax && !call.softmax_of_chosen();
+        let has_scores =
+            call.given.is_none() && !call.ranks_by_logit() && !call.router.bias_on_logits
+                || call.router.score == Score::Softmax && !call.softmax_of_chosen();
         Self { call, has_scores, scratch: filled(scratch, width, f32::MIN), bias }
     }
 
@@ -115,6 +118,16 @@ impl<'a> Scorer<'a> {
                 // With no bias to go through, this leaves the keys of the logits.
                 update(values, keys, logits, self.bias, |score, _, bias| (score, score + bias));
             }
+        }
+        if call.router.bias_on_logits {
+            update(
+                values,
+                keys,
+                logits,
+                self.bias,
+                #[inline(always)]
+                |value, logit, bias| (value, clean(clean(logit) + bias) + 0.0),
+            );
         }
         if experts < keys.len() {
             keys[experts..].fill(INELIGIBLE);

@@ -12,6 +12,7 @@ use crate::error::{Result, invalid};
 /// What a model fixes about its MoE layers.
 ///
 /// `groups` is how many groups of experts there are, and how many of them stay eligible.
+/// With `bias_on_logits`, experts are chosen by logit plus bias instead of score plus bias.
 #[pyclass(frozen, eq, module = "moeity")]
 #[derive(PartialEq)]
 pub struct Spec(pub moeity::Spec);
@@ -22,7 +23,7 @@ impl Spec {
     #[pyo3(signature = (
         experts, top_k, *, score = "softmax", renormalize = false, scale = 1.0, groups = None,
         identity_experts = 0, fused_shared_experts = 0, shared_weight = 1.0, weight_on_input = false,
-        local_experts = None
+        local_experts = None, bias_on_logits = false
     ))]
     fn new(
         experts: usize,
@@ -36,6 +37,7 @@ impl Spec {
         shared_weight: f32,
         weight_on_input: bool,
         local_experts: Option<usize>,
+        bias_on_logits: bool,
     ) -> Result<Self> {
         let router = match score {
             "softmax" => Router::softmax(),
@@ -51,6 +53,7 @@ impl Spec {
         let router = router
             .scale(scale)
             .when(renormalize, Router::renormalize)
+            .when(bias_on_logits, Router::bias_on_logits)
             .with(groups, |it, (count, keep)| it.groups(count, keep));
         let spec = moeity::Spec::new(experts, top_k)
             .router(router)

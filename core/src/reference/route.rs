@@ -97,11 +97,9 @@ impl TokenRouter<'_> {
         let mut keys = [None; MAX_EXPERTS];
         let keys = &mut keys[..logits.len()];
         for (expert, key) in keys.iter_mut().enumerate() {
-            *key = Some(match self.bias {
-                Some(bias) => clean(score(expert) + bias.float(0, expert)),
-                None if self.call.ranks_by_logit() => logits[expert],
-                None => score(expert),
-            });
+            let by_logit = router.bias_on_logits || self.call.ranks_by_logit();
+            let rank = if by_logit { logits[expert] } else { score(expert) };
+            *key = Some(self.bias.map_or(rank, |bias| clean(rank + bias.float(0, expert))));
         }
         if let Some(groups) = router.groups {
             keep_best_groups(keys, groups);

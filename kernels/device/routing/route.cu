@@ -69,7 +69,7 @@ MO_INLINE void rank_by_score(const RouteArgs& a, const Softmax& softmax, u32 (&k
         float bias[BATCH<N>] = {}, x[BATCH<N>];
         if (a.bias.address) load_interleaved(a.bias.address, a.bias.dtype, first, a.experts, bias);
         MO_UNROLL for (u32 j = 0; j < BATCH<N>; ++j) x[j] = batch[j] ? from_key(batch[j]) : 0.0f;
-        logits_to_scores(a.score, softmax, x);
+        if (!a.bias_on_logits) logits_to_scores(a.score, softmax, x);
         MO_UNROLL for (u32 j = 0; j < BATCH<N>; ++j) {
             batch[j] = batch[j] ? to_key(clean(x[j] + bias[j])) : 0;
         }

@@ -139,6 +139,7 @@ twins! {
         groups_by_two: bool,
         has_given_ids: bool,
         ranks_by_logit: bool,
+        bias_on_logits: bool,
         softmax_of_chosen: bool,
         renormalizes: bool,
         /// Whether the one block goes on to `sort`.

@@ -108,6 +108,7 @@ fn route_argument(call: &RouteCall) -> RouteArgs {
         groups_by_two: router.groups.is_some_and(|groups| groups.best == 2),
         has_given_ids: call.given.is_some(),
         ranks_by_logit: call.ranks_by_logit(),
+        bias_on_logits: router.bias_on_logits,
         softmax_of_chosen: call.softmax_of_chosen(),
         renormalizes: router.renormalize.is_some(),
         ..RouteArgs::default()

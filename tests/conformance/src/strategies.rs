@@ -91,9 +91,10 @@ pub fn routed(specs: impl Strategy<Value = Spec>) -> impl Strategy<Value = Spec>
     let renormalize = weighted(0.6, one_of(&divisors));
     let scale = one_of(&[1.0, 1.0, 2.5, 0.3, -1.5, 1e-38]);
     let capacity = weighted(0.15, size(0, 64));
-    let parts = (specs, score, groups, renormalize, scale, capacity);
-    parts.prop_map(|(spec, score, groups, renormalize, scale, capacity)| {
+    let parts = (specs, score, groups, renormalize, scale, capacity, chance(0.25));
+    parts.prop_map(|(spec, score, groups, renormalize, scale, capacity, on_logits)| {
         let router = Router::new(score).scale(scale).with(capacity, Router::expert_capacity);
+        let router = if on_logits { router.bias_on_logits() } else { router };
         spec.router(match score {
             Score::SparseMixer { .. } => router,
             _ => router

@@ -62,6 +62,7 @@ class Spec:
         shared_weight: float = 1.0,
         weight_on_input: bool = False,
         local_experts: int | None = None,
+        bias_on_logits: bool = False,
     ) -> Spec: ...
     @staticmethod
     def from_config(path: _Path) -> Spec: ...
