@@ -8,6 +8,9 @@ use serde_json::Value;
 use crate::json::Object;
 use crate::{Error, Result};
 
+/// Where a multimodal model keeps its language model, or a model that holds it in turn.
+const INNER: [&str; 4] = ["text_config", "llm_config", "language_config", "thinker_config"];
+
 /// A null counts as absent.
 #[derive(Clone, Debug)]
 pub(crate) struct Keys {
@@ -19,11 +22,14 @@ impl Keys {
     /// The language model's keys, which hide those of a multimodal model around it. Of their types,
     /// the outer one counts if it is `known`.
     pub fn new(path: PathBuf, mut object: Object, known: impl Fn(&str) -> bool) -> Self {
-        let is_known = object.get("model_type").and_then(Value::as_str).is_some_and(known);
-        let inner = ["text_config", "llm_config", "language_config"]
-            .into_iter()
-            .find_map(|key| object.remove(key).filter(Value::is_object));
-        if let Some(Value::Object(inner)) = inner {
+        loop {
+            let is_known = object.get("model_type").and_then(Value::as_str).is_some_and(&known);
+            // DBRX keeps its experts' keys apart.
+            let inner = INNER
+                .into_iter()
+                .chain(is_known.then_some("ffn_config"))
+                .find_map(|key| object.remove(key).filter(Value::is_object));
+            let Some(Value::Object(inner)) = inner else { return Self { path, object } };
             for (key, value) in inner {
                 let is_set = object.get(&key).is_some_and(|outer| !outer.is_null());
                 if !(is_set && (key == "model_type" && is_known || value.is_null())) {
@@ -31,7 +37,6 @@ impl Keys {
                 }
             }
         }
-        Self { path, object }
     }
 
     pub fn error(&self, reason: impl ToString) -> Error {
@@ -40,6 +45,16 @@ impl Keys {
 
     pub fn has(&self, key: &str) -> bool {
         self.object.get(key).is_some_and(|value| !value.is_null())
+    }
+
+    /// Whether `key` is anything but null, false or 0.
+    pub fn is_on(&self, key: &str) -> bool {
+        self.has(key) && truth(&self.object[key]) != Some(false)
+    }
+
+    /// The one of `keys` that is written, or else the first.
+    pub fn spelling<'k>(&self, keys: &[&'k str]) -> &'k str {
+        keys.iter().find(|key| self.has(key)).or(keys.first()).copied().unwrap_or_default()
     }
 
     pub fn is_list(&self, key: &str) -> bool {
@@ -56,8 +71,33 @@ impl Keys {
     }
 
     pub fn required(&self, keys: &[&str], what: &str) -> Result<usize> {
-        self.count(keys)?
-            .ok_or_else(|| self.error(format!("does not give {what} (`{}`)", keys.join("`, `"))))
+        self.count(keys)?.ok_or_else(|| self.missing(keys, what))
+    }
+
+    pub fn missing(&self, keys: &[&str], what: &str) -> Error {
+        self.error(format!("does not give {what} (`{}`)", keys.join("`, `")))
+    }
+
+    /// A count that some models repeat for each layer.
+    pub fn uniform(&self, keys: &[&str]) -> Result<Option<usize>> {
+        let expected = "a whole number, not negative, and the same for every layer";
+        self.get(keys, expected, |value| match value.as_array() {
+            Some(list) => {
+                whole(list.first()?).filter(|&n| list.iter().all(|it| whole(it) == Some(n)))
+            }
+            None => whole(value),
+        })
+    }
+
+    /// Layers' indices, in a list or in a string with commas.
+    pub fn indices(&self, key: &str) -> Result<Option<Vec<usize>>> {
+        self.get(&[key], "whole numbers with commas between", |value| match value.as_str() {
+            Some(text) => {
+                let items = text.split(',').map(str::trim).filter(|item| !item.is_empty());
+                items.map(|item| item.parse().ok()).collect()
+            }
+            None => value.as_array()?.iter().map(whole).collect(),
+        })
     }
 
     pub fn counts(&self, key: &str) -> Result<Option<Vec<usize>>> {
@@ -67,7 +107,21 @@ impl Keys {
     }
 
     pub fn number(&self, key: &str) -> Result<Option<f32>> {
-        self.get(&[key], "a number", |value| value.as_f64().map(|number| number as f32))
+        self.number_of(&[key])
+    }
+
+    pub fn number_of(&self, keys: &[&str]) -> Result<Option<f32>> {
+        self.get(keys, "a number", float)
+    }
+
+    /// A null in the list is 0.
+    pub fn numbers(&self, key: &str) -> Result<Option<Vec<f32>>> {
+        self.get(&[key], "a list of numbers", |list| {
+            list.as_array()?
+                .iter()
+                .map(|it| if it.is_null() { Some(0.0) } else { float(it) })
+                .collect()
+        })
     }
 
     pub fn flag(&self, keys: &[&str]) -> Result<Option<bool>> {
@@ -80,6 +134,11 @@ impl Keys {
 
     pub fn text(&self, keys: &[&str]) -> Result<Option<&str>> {
         self.get(keys, "a string", Value::as_str)
+    }
+
+    /// A string, which DBRX wraps as `{"name": …}`.
+    pub fn name(&self, key: &str) -> Result<Option<&str>> {
+        self.get(&[key], "a string", |value| value.get("name").unwrap_or(value).as_str())
     }
 
     pub fn texts(&self, key: &str) -> Result<Option<Vec<&str>>> {
@@ -118,6 +177,10 @@ impl Keys {
 fn whole(value: &Value) -> Option<usize> {
     let exact = value.as_u64().map(|number| usize::try_from(number).unwrap_or(usize::MAX));
     exact.or(value.as_f64().filter(|x| *x >= 0.0 && x.fract() == 0.0).map(|x| x as usize))
+}
+
+fn float(value: &Value) -> Option<f32> {
+    value.as_f64().map(|number| number as f32)
 }
 
 fn truth(value: &Value) -> Option<bool> {

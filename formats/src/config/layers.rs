@@ -3,19 +3,21 @@
 use moeity_core::limits::MAX_LAYERS;
 
 use super::ModelConfig;
+use super::family::Dense;
 use crate::Result;
 
 /// A step, or a flag for each layer.
 const FREQUENCY: &str = "moe_layer_freq";
+const ENUMERATED: &str = "moe_layers_enum";
 
 impl ModelConfig {
     /// The number of layers, dense ones included. For Switch, they are the encoder's.
     pub fn layers(&self) -> Result<usize> {
-        let layers = match self.model_type {
-            "nemotron_h" if let Some((_, kinds)) = self.listed()? => kinds.len(),
+        let layers = match self.family.dense {
+            Dense::Pattern if let Some((_, kinds)) = self.listed()? => kinds.len(),
             // LongCat's `num_hidden_layers` may count two for each block of experts.
             _ if let Some(layers) = self.keys.count(&["num_layers"])? => layers,
-            _ => self.keys.required(&["num_hidden_layers"], "the number of layers")?,
+            _ => self.keys.required(&["num_hidden_layers", "n_layers"], "the number of layers")?,
         };
         if !(1..=MAX_LAYERS).contains(&layers) {
             return Err(self
@@ -58,37 +60,46 @@ impl ModelConfig {
             return has_experts.get(layer).map(|it| !it).ok_or_else(short);
         }
         let from = |key, default| Result::Ok(layer >= keys.count(&[key])?.unwrap_or(default));
-        let step = |key| match keys.count(&[key])? {
+        let step_or = |key, default| match keys.count(&[key])? {
             Some(0) => Err(keys.error(format!("`{key}` is 0, expected at least 1"))),
-            step => Ok(step.unwrap_or(1)),
+            step => Ok(step.unwrap_or(default)),
         };
+        let step = |key| step_or(key, 1);
         let ends_step = |key| Result::Ok(layer.wrapping_add(1).is_multiple_of(step(key)?));
-        let is_in =
-            |key| Result::Ok(keys.counts(key)?.is_some_and(|layers| layers.contains(&layer)));
-        let has_experts = match self.model_type {
-            // transformers ignores the frequency, which the models' own code and the engines obey.
-            _ if let Some(first) = self.default_first_k() => {
-                from("first_k_dense_replace", first)? && layer.is_multiple_of(step(FREQUENCY)?)
+        let has_experts = match self.family.dense {
+            Dense::None | Dense::Pattern => true,
+            Dense::First(key, default) => from(key, default)?,
+            Dense::Enumerated(..) if let Some(layers) = keys.indices(ENUMERATED)? => {
+                layers.contains(&layer)
             }
-            "ernie4_5_moe" => {
+            // transformers ignores the frequency, which the models' own code and the engines obey.
+            Dense::Listed(key, default) | Dense::Enumerated(key, default) => {
+                from(key, default)? && layer.is_multiple_of(step(FREQUENCY)?)
+            }
+            Dense::Interval => {
                 // It writes −1 for the last layer.
                 let last = keys.number("moe_layer_end_index")?.filter(|&last| last >= 0.0);
                 from("moe_layer_start_index", 1)?
                     && last.is_none_or(|last| layer <= last as usize)
                     && ends_step("moe_layer_interval")?
             }
-            "gemma4" => keys.flag(&["enable_moe_block"])?.unwrap_or(false),
-            "lfm2_moe" => from("num_dense_layers", 2)?,
-            "llama4" if keys.has("moe_layers") => is_in("moe_layers")?,
-            "llama4" => ends_step("interleave_moe_layer_step")?,
-            "qwen2_moe" | "qwen3_moe" | "qwen3_next" => {
-                !is_in("mlp_only_layers")? && ends_step("decoder_sparse_step")?
+            Dense::Unless(key) => keys.flag(&[key])?.unwrap_or(false),
+            Dense::Interleaved => match keys.counts("moe_layers")? {
+                Some(layers) => layers.contains(&layer),
+                None => ends_step("interleave_moe_layer_step")?,
+            },
+            Dense::Stepped(default) => {
+                !keys.counts("mlp_only_layers")?.as_deref().unwrap_or(default).contains(&layer)
+                    && ends_step("decoder_sparse_step")?
             }
-            "switch_transformers" => {
+            Dense::Periodic => {
+                let period = step_or("expert_layer_period", 2)?;
+                layer % period == keys.count(&["expert_layer_offset"])?.unwrap_or(1)
+            }
+            Dense::Encoder => {
                 let step = self.encoder_sparse_step()?;
                 step == 1 || layer.checked_rem(step) == Some(1)
             }
-            _ => true,
         };
         Ok(!has_experts)
     }
@@ -99,7 +110,7 @@ impl ModelConfig {
         let kinds = |key, has_experts: fn(&str) -> bool| {
             Ok(keys.texts(key)?.map(|kinds| (key, kinds.into_iter().map(has_experts).collect())))
         };
-        if self.model_type == "nemotron_h" {
+        if let Dense::Pattern = self.family.dense {
             const PATTERN: &str = "hybrid_override_pattern";
             match ["layers_block_type", "layer_types"].into_iter().find(|key| keys.has(key)) {
                 Some(key) => kinds(key, |kind| kind == "moe"),
@@ -107,22 +118,12 @@ impl ModelConfig {
                     .text(&[PATTERN])?
                     .map(|pattern| (PATTERN, pattern.chars().map(|kind| kind == 'E').collect()))),
             }
-        } else if self.default_first_k().is_none() {
+        } else if !matches!(self.family.dense, Dense::Listed(..) | Dense::Enumerated(..)) {
             Ok(None)
-        } else if keys.has("mlp_layer_types") || !keys.is_list(FREQUENCY) {
+        } else if keys.has("mlp_layer_types") || keys.has(ENUMERATED) || !keys.is_list(FREQUENCY) {
             kinds("mlp_layer_types", |kind| kind != "dense")
         } else {
             Ok(keys.flags(FREQUENCY)?.map(|flags| (FREQUENCY, flags)))
-        }
-    }
-
-    /// The default of `first_k_dense_replace`, for the models that follow DeepSeek's layout.
-    fn default_first_k(&self) -> Option<usize> {
-        match self.model_type {
-            "deepseek_v2" => Some(0),
-            "glm4_moe" | "kimi_k3" | "kimi_linear" => Some(1),
-            "deepseek_v3" | "deepseek_v32" | "glm_moe_dsa" | "kimi_k2" => Some(3),
-            _ => None,
         }
     }
 

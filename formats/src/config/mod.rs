@@ -1,15 +1,18 @@
 //! A model's `config.json`.
 
 mod experts;
+mod family;
 mod keys;
 mod layers;
 mod routers;
+mod table;
 
 use std::path::Path;
 
 use moeity_core::Spec;
 
 use crate::{Result, json};
+use family::Family;
 use keys::Keys;
 
 /// What a model's `config.json` says, and its `model_type` implies, about its MoE layers.
@@ -32,6 +35,7 @@ pub struct ModelConfig {
     ///
     /// [`RouteInput::hashed`]: moeity_core::RouteInput::hashed
     pub hash_layers: usize,
+    family: &'static Family,
     pub(crate) keys: Keys,
 }
 
@@ -42,20 +46,24 @@ impl ModelConfig {
         let path = path.as_ref();
         let path = if path.is_dir() { path.join("config.json") } else { path.to_owned() };
         let object = json::read(&path)?;
-        routers::interpret(Keys::new(path, object, routers::is_known))
+        routers::interpret(Keys::new(path, object, table::is_known))
     }
 
     /// Like [`Self::read`], from the file's content.
     pub fn from_json(json: impl AsRef<[u8]>) -> Result<Self> {
         let path = Path::new("config.json");
         let object = json::parse(path, json.as_ref())?;
-        routers::interpret(Keys::new(path.to_owned(), object, routers::is_known))
+        routers::interpret(Keys::new(path.to_owned(), object, table::is_known))
     }
 
     /// Elements in the rows that routed experts take. It is the hidden size, unless the model
     /// projects tokens to a narrower space first (Kimi-K3, Nemotron-3).
     pub fn row_width(&self) -> Result<usize> {
-        match self.keys.count(&["routed_expert_hidden_size", "moe_latent_size"])? {
+        match self.keys.count(&[
+            "routed_expert_hidden_size",
+            "moe_latent_size",
+            "moe_hidden_size",
+        ])? {
             Some(width) => Ok(width),
             None => self.keys.required(&["hidden_size", "d_model"], "the hidden size"),
         }
