@@ -1,6 +1,6 @@
 //! Configs to specs. The routers' numbers are tested through the command, against transformers.
 
-use moeity_core::{Router, Spec};
+use moeity_core::{Activation, Router, Spec};
 use moeity_formats::ModelConfig;
 
 const DEEPSEEK: &str = r#"{
@@ -237,4 +237,94 @@ fn a_group_of_one_expert_has_that_experts_score() {
         router("glm4_moe", r#""n_group": 64, "topk_group": 8"#),
         sigmoid.groups_by_best(64, 8)
     );
+}
+
+#[test]
+fn models_outside_transformers_route_as_in_vllm() {
+    let groups = r#""n_group": 8, "topk_group": 4, "routed_scaling_factor": 2.5"#;
+    let biased = r#""score_function": "sigmoid", "moe_router_enable_expert_bias": true"#;
+    let grouped = |router: Router| router.renormalize_with(1e-20, 0.0).scale(2.5);
+    let (ling, sigmoid) = (format!("{groups}, {biased}"), Router::sigmoid());
+    let step = r#""moe_router_scaling_factor": 3, "norm_expert_weight": false"#;
+    for (model_type, rest, router, has_bias) in [
+        ("bailing_moe", &*ling, grouped(sigmoid.groups(8, 4)), true),
+        ("sarvam_moe", &ling, grouped(sigmoid.groups(8, 4)), true),
+        ("bailing_moe", groups, grouped(Router::softmax().groups_by_best(8, 4)), false),
+        ("minimax_m3", r#""scoring_func": "sigmoid""#, sigmoid.renormalize().scale(2.0), true),
+        ("step3p5", step, sigmoid.scale(3.0), true),
+        ("afmoe", r#""route_norm": false, "route_scale": 2"#, sigmoid.scale(2.0), true),
+        ("hunyuan_v1_moe", r#""moe_topk": [4, 4]"#, Router::softmax().renormalize(), false),
+    ] {
+        let config = config(model_type, rest).unwrap();
+        assert_eq!((config.spec.router, config.has_bias), (Some(router), has_bias), "{model_type}");
+    }
+}
+
+#[test]
+fn a_router_that_no_spec_describes_is_refused() {
+    for (model_type, rest, cause) in [
+        ("hunyuan_v1_moe", r#""moe_topk": [4, 2]"#, "the same for every layer"),
+        ("hunyuan_v1_moe", r#""moe_topk": []"#, "`moe_topk` is []"),
+        ("laguna", r#""moe_router_logit_softcapping": 0.5"#, "`moe_router_logit_softcapping`"),
+        ("dbrx", r#""ffn_config": {"moe_normalize_expert_weights": 2}"#, "expected 1 or null"),
+        ("afmoe", r#""score_func": "softmax""#, "`score_func` is \"softmax\""),
+        ("zaya", "", "cannot be routed: its router may choose"),
+    ] {
+        let message = config(model_type, rest).unwrap_err().to_string();
+        assert!(message.contains(cause), "{message}");
+    }
+}
+
+#[test]
+fn published_spellings_name_the_dense_layers() {
+    for (model_type, keys, dense) in [
+        ("step3p5", r#""moe_layers_enum": "1, 3""#, &[0, 2][..]),
+        ("step3p7", r#""moe_layers_enum": [2, 3]"#, &[0, 1]),
+        ("step3p7", r#""first_k_dense_replace": 1"#, &[0]),
+        ("minimax_m3", r#""moe_layer_freq": [0, 0, 1, 1]"#, &[0, 1]),
+        ("bailing_moe", r#""first_k_dense_replace": 3"#, &[0, 1, 2]),
+        ("jamba", r#""expert_layer_period": 3, "expert_layer_offset": 0"#, &[1, 2]),
+    ] {
+        let config = config(model_type, &format!(r#""num_hidden_layers": 4, {keys}"#)).unwrap();
+        assert_eq!(config.dense_layers().unwrap(), dense, "{model_type}");
+    }
+}
+
+#[test]
+fn each_family_names_its_activation() {
+    use Activation::*;
+    let situ = r#""hidden_act": "situ", "activation_situ_beta": 4"#;
+    let capped = format!(r#"{situ}, "activation_situ_linear_beta": 25"#);
+    let oai = r#""hidden_act": "swigluoai", "swiglu_alpha": 1.5, "swiglu_limit": 6"#;
+    for (model_type, rest, expected) in [
+        ("mixtral", r#""swiglu_limit": 7"#, Silu),
+        ("mixtral", r#""hidden_act": "gelu_new""#, GeluTanh),
+        ("gemma4", "", GeluTanh),
+        ("nemotron_h", r#""hidden_act": "silu""#, ReluSquared),
+        ("dbrx", r#""ffn_config": {"ffn_act_fn": {"name": "relu"}}"#, Relu),
+        ("deepseek_v4", "", ClampedSilu { limit: 10.0 }),
+        ("deepseek_v4", r#""swiglu_limit": 0"#, Silu),
+        ("hy_v4", r#""swiglu_limit": 5"#, ClampedSilu { limit: 5.0 }),
+        ("step3p7", r#""swiglu_limits": [0, 7]"#, CappedSilu { limit: 7.0 }),
+        ("step3p7", r#""swiglu_limits": [7, null]"#, Silu),
+        ("bailing_hybrid", r#""expert_swiglu_limit_list": [0, 4]"#, CappedSilu { limit: 4.0 }),
+        ("gpt_oss", r#""hidden_act": "silu""#, SwigluOai { alpha: 1.702, limit: 7.0 }),
+        ("minimax_m3", oai, SwigluOai { alpha: 1.5, limit: 6.0 }),
+        ("kimi_k3", situ, Situ { gate_cap: 4.0, up_cap: None }),
+        ("kimi_k3", &capped, Situ { gate_cap: 4.0, up_cap: Some(25.0) }),
+        ("inkling2", r#""mlp_up_softcap": 9"#, Situ { gate_cap: 4.0, up_cap: Some(9.0) }),
+    ] {
+        let activation = config(model_type, rest).unwrap().activation(1).unwrap();
+        assert_eq!(activation, expected, "{model_type} with {rest}");
+    }
+    for (model_type, rest, cause) in [
+        ("mixtral", r#""hidden_act": "gelu""#, "`hidden_act` is \"gelu\", expected silu,"),
+        ("deepseek_v4", r#""hidden_act": "relu""#, "expected silu, since it has a limit"),
+        ("deepseek_v4", r#""swiglu_limit": -1"#, "`swiglu_limit` has -1"),
+        ("gpt_oss", r#""swiglu_limit": null"#, "`swiglu_limit` is 0 or null"),
+        ("step3p7", r#""swiglu_limits": [7]"#, "`swiglu_limits` ends before layer 1"),
+    ] {
+        let message = config(model_type, rest).unwrap().activation(1).unwrap_err().to_string();
+        assert!(message.contains(cause), "{message}");
+    }
 }

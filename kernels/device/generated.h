@@ -244,6 +244,7 @@ struct RouteArgs {
     bool groups_by_two;
     bool has_given_ids;
     bool ranks_by_logit;
+    bool bias_on_logits;
     bool softmax_of_chosen;
     bool renormalizes;
     bool sorts;
@@ -279,9 +280,10 @@ static_assert(MO_OFFSET(RouteArgs, shared_weight) == 204, "as in Rust");
 static_assert(MO_OFFSET(RouteArgs, groups_by_two) == 208, "as in Rust");
 static_assert(MO_OFFSET(RouteArgs, has_given_ids) == 209, "as in Rust");
 static_assert(MO_OFFSET(RouteArgs, ranks_by_logit) == 210, "as in Rust");
-static_assert(MO_OFFSET(RouteArgs, softmax_of_chosen) == 211, "as in Rust");
-static_assert(MO_OFFSET(RouteArgs, renormalizes) == 212, "as in Rust");
-static_assert(MO_OFFSET(RouteArgs, sorts) == 213, "as in Rust");
+static_assert(MO_OFFSET(RouteArgs, bias_on_logits) == 211, "as in Rust");
+static_assert(MO_OFFSET(RouteArgs, softmax_of_chosen) == 212, "as in Rust");
+static_assert(MO_OFFSET(RouteArgs, renormalizes) == 213, "as in Rust");
+static_assert(MO_OFFSET(RouteArgs, sorts) == 214, "as in Rust");
 static_assert(MO_OFFSET(RouteArgs, sort) == 216, "as in Rust");
 struct Fp8 {
     float target;
