@@ -5,7 +5,7 @@ use std::fs;
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 
-use moeity_formats::{FileId, OutputFile};
+use moeity_formats::{FileId, Model, OutputFile};
 
 use crate::failure::{Failure, Result};
 
@@ -31,9 +31,10 @@ impl Files {
         self
     }
 
-    /// A config, or the directory that holds it.
+    /// A config, the directory that holds it, or a GGUF file with all its parts.
     pub fn reads_config(self, path: Option<&PathBuf>) -> Self {
         self.reads(path.map(|it| if it.is_dir() { it.join("config.json") } else { it.clone() }))
+            .reads(path.into_iter().flat_map(|it| Model::gguf_files(it)))
     }
 
     pub fn writes(mut self, flag: &'static str, path: Option<&PathBuf>) -> Self {

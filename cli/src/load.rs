@@ -24,7 +24,7 @@ pub struct Args {
     /// Recordings, SGLang's dumps or counts, TensorRT-LLM's statistics, or directories of them
     #[arg(required = true, value_name = "FILE")]
     files: Vec<PathBuf>,
-    /// The model's config.json, to number the layers as the model does
+    /// The model's config.json or GGUF file, to number the layers as the model does
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
     /// Also write the sum as SGLang's logical_count, in JSON

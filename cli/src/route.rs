@@ -15,7 +15,7 @@ use crate::transfer::{Resident, download};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The model's config.json
+    /// The model's config.json or GGUF file
     #[arg(long, value_name = "FILE")]
     config: PathBuf,
     /// A safetensors file with `logits` and, where the model has them, `bias`,

@@ -13,7 +13,7 @@ use crate::output::Output;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The model's config.json
+    /// The model's config.json or GGUF file
     #[arg(long, value_name = "FILE")]
     config: PathBuf,
     /// Ranks that share the experts

@@ -1,11 +1,11 @@
 //! The files around a Mixture-of-Experts layer. `docs/routing.md` lists the models, and
-//! `docs/files.md` the files of load and placement.
+//! `docs/files.md` the checkpoints and the files of load and placement.
 //!
 //! ```no_run
-//! use moeity_formats::{Checkpoint, ModelConfig};
+//! use moeity_formats::{Model, ModelConfig};
 //!
 //! let spec = ModelConfig::read("DeepSeek-V3/config.json")?.spec;
-//! let block = Checkpoint::open("Qwen3-30B-A3B")?.block(12)?;
+//! let block = Model::open("Qwen3-30B-A3B-Q4_K_M.gguf")?.block(12)?;
 //! # Ok::<(), moeity_formats::Error>(())
 //! ```
 #![warn(missing_debug_implementations)]
@@ -14,10 +14,12 @@ mod checkpoint;
 mod config;
 mod document;
 mod error;
+mod gguf;
 #[cfg(feature = "hub")]
 mod hub;
 mod json;
 mod load;
+mod model;
 mod number;
 mod output;
 mod paths;
@@ -32,6 +34,7 @@ pub use checkpoint::{Block, Checkpoint, Mlp};
 pub use config::ModelConfig;
 pub use error::{Error, Result};
 pub use load::{LoadFiles, LoadFormat, read_load};
+pub use model::{Model, StoredBlock, StoredExpert};
 pub use output::OutputFile;
 pub use placement::{PlacementFormat, read_placement, read_placement_for};
 pub use recording::{read_recording, recording_from_bytes, recording_to_bytes};

@@ -102,6 +102,11 @@ impl Tensor {
         Self::within(self.storage.clone(), range, self.dtype, &shape)
     }
 
+    /// The same elements in another shape.
+    pub(crate) fn reshaped(&self, shape: &[usize]) -> Self {
+        Self::within(self.storage.clone(), self.range.clone(), self.dtype, shape)
+    }
+
     /// The elements of an f32, f16 or bf16 tensor.
     pub fn floats(&self) -> Option<Vec<f32>> {
         match self.dtype {

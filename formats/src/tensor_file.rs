@@ -43,20 +43,7 @@ impl TensorFile {
     /// Maps the file and checks its header. Nothing may change the file while its tensors live.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        let unreadable = |cause| Error::unreadable(path, &cause);
-        // Asked before opening, which would wait for the other end of a pipe.
-        match fs::metadata(path).map_err(unreadable)? {
-            found if found.is_file() => {}
-            found if found.is_dir() => {
-                return Err(Error::input(path, "is a directory, not a file"));
-            }
-            _ => return Err(Error::input(path, "is a pipe or a device, which cannot be mapped")),
-        }
-        let file = File::open(path).map_err(unreadable)?;
-        // SAFETY: the map is read only, and as with any mapped checkpoint the user keeps the file
-        // unchanged. Our own outputs replace a file by rename, which leaves a map as it was.
-        let map = unsafe { Mmap::map(&file) }.map_err(unreadable)?;
-        Self::from_bytes(path, map)
+        Self::from_bytes(path, map(path)?)
     }
 
     /// Reads a file that is in memory. Errors call it `name`.
@@ -107,6 +94,20 @@ impl TensorFile {
         Ok((info, &(*self.storage).as_ref()[self.data_start..][start..end]))
     }
 
+    /// Like [`Self::tensor`], but it gives the types that only hold codes as u8.
+    pub(crate) fn stored(&self, name: &str) -> Result<Tensor> {
+        let (info, _) = self.raw(name)?;
+        let mut shape = info.shape.clone();
+        match (info.dtype, shape.last_mut()) {
+            (Dtype::I8 | Dtype::F8_E8M0, _) => {}
+            (Dtype::F4, Some(cols)) if cols.is_multiple_of(2) => *cols /= 2,
+            _ => return self.tensor(name),
+        }
+        let (start, end) = info.data_offsets;
+        let range = self.data_start + start..self.data_start + end;
+        Ok(Tensor::within(self.storage.clone(), range, DType::U8, &shape))
+    }
+
     /// A value of the header's `__metadata__`.
     pub(crate) fn note(&self, key: &str) -> Option<&str> {
         self.header.metadata().as_ref()?.get(key).map(String::as_str)
@@ -152,6 +153,22 @@ impl fmt::Debug for TensorFile {
     }
 }
 
+pub(crate) fn map(path: &Path) -> Result<Mmap> {
+    let unreadable = |cause| Error::unreadable(path, &cause);
+    // Asked before opening, which would wait for the other end of a pipe.
+    match fs::metadata(path).map_err(unreadable)? {
+        found if found.is_file() => {}
+        found if found.is_dir() => {
+            return Err(Error::input(path, "is a directory, not a file"));
+        }
+        _ => return Err(Error::input(path, "is a pipe or a device, which cannot be mapped")),
+    }
+    let file = File::open(path).map_err(unreadable)?;
+    // SAFETY: the map is read only, and as with any mapped checkpoint the user keeps the file
+    // unchanged. Our own outputs replace a file by rename, which leaves a map as it was.
+    unsafe { Mmap::map(&file) }.map_err(unreadable)
+}
+
 /// Returns where the data starts. The lengths are checked here because the library's errors do
 /// not tell a truncated file from one of another kind.
 fn header(bytes: &[u8]) -> Result<(usize, Metadata), String> {
@@ -172,7 +189,13 @@ fn header(bytes: &[u8]) -> Result<(usize, Metadata), String> {
     let header: Metadata = serde_json::from_slice(text)
         .map_err(|cause| format!("has a damaged safetensors header: {cause}"))?;
     match (8 + length).saturating_add(header.data_len() as u64) {
-        needed if needed > size => Err(truncated(needed)),
+        needed if needed > size => {
+            let room = bytes.len() - 8 - text.len();
+            let is_cut =
+                |name: &String| header.info(name).is_some_and(|it| it.data_offsets.1 > room);
+            let first = header.offset_keys().into_iter().find(is_cut).unwrap_or_default();
+            Err(format!("{}; `{first}` is the first tensor that is cut off", truncated(needed)))
+        }
         needed if needed < size => {
             Err(format!("has {size} bytes, but its tensors end at {needed}"))
         }

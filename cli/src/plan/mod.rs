@@ -42,7 +42,7 @@ pub struct Args {
     /// Let any expert go on any node, even if the config has groups
     #[arg(long, conflicts_with = "groups")]
     no_groups: bool,
-    /// The model's config.json, for its groups and its dense layers
+    /// The model's config.json or GGUF file, for its groups and its dense layers
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
     /// Start from this placement and move little; `trivial` is SGLang's first one

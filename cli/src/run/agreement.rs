@@ -1,7 +1,8 @@
-//! How close a run is to the scalar reference on one rank.
+//! How close a run is to the scalar reference, on one rank and in f32.
 
 use std::fmt;
 
+use moeity::Precision;
 use moeity_formats::Tensor;
 use serde::Serialize;
 
@@ -10,8 +11,15 @@ use super::workload::Workload;
 
 /// Multiply-adds that the reference gets: about a second's worth.
 const BUDGET: usize = 1 << 28;
-/// A few times what rounding to bf16 explains.
-const TOLERANCE: f64 = 1e-2;
+
+/// A few times what the precision explains, together with rounding the outputs to bf16.
+fn tolerance(precision: Precision) -> f64 {
+    match precision {
+        Precision::F32 => 1e-2,
+        Precision::Int8 => 6e-2,
+        _ => 2e-2,
+    }
+}
 
 /// Evenly spaced tokens to compare. A token's result does not depend on the others.
 pub fn sample(workload: &Workload) -> Vec<usize> {
@@ -51,8 +59,8 @@ impl Agreement {
         agreement
     }
 
-    pub fn is_close(&self) -> bool {
-        self.max_error <= TOLERANCE && self.same_experts * 2 >= self.tokens
+    pub fn is_close(&self, precision: Precision) -> bool {
+        self.max_error <= tolerance(precision) && self.same_experts * 2 >= self.tokens
     }
 }
 
@@ -98,7 +106,7 @@ mod tests {
         let theirs = answer(&[[0, 1], [2, 3], [4, 6]], &[[3., 4.], [0., 4.], [1.; 2]]);
         let found = Agreement::new(&ours, &theirs, &[0, 2, 3]);
         assert_eq!(found, Agreement { tokens: 3, same_experts: 2, max_error: 0.25 });
-        assert!(!found.is_close());
+        assert!(!found.is_close(Precision::Int8));
     }
 
     #[test]

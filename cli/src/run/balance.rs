@@ -6,9 +6,10 @@ use moeity::balance::{Load, Planner, copies};
 use moeity::{
     Counts, Forward, Pass, Placement, Recorder, RecorderSpec, Recording, Replicas, Stream, Topology,
 };
+use moeity_formats::StoredExpert;
 use serde::{Deserialize, Serialize};
 
-use super::slots::{self, Expert};
+use super::slots::{self, Slot};
 use super::workload::Workload;
 use crate::failure::{Failure, Result};
 use crate::ranks::Rank;
@@ -103,11 +104,12 @@ impl Balancer {
         rank: &mut Rank<'_>,
         stream: &Stream,
         after_steps: u64,
-        slots: &mut [Expert],
+        experts: &[StoredExpert],
+        slots: &mut [Slot],
     ) -> Result<()> {
         let Some(replicas) = &mut self.replicas else { return Ok(()) };
         let Counts { logical, by_rank, .. } = self.recorder.snapshot_latest(0)?.totals;
-        let (experts, totals) = (logical.len(), rank.sum(stream, &[logical, by_rank].concat())?);
+        let (count, totals) = (logical.len(), rank.sum(stream, &[logical, by_rank].concat())?);
         self.seen.resize(totals.len(), 0);
         let recent: Vec<_> =
             totals.iter().zip(&self.seen).map(|(now, before)| now - before).collect();
@@ -115,12 +117,12 @@ impl Balancer {
 
         let (present, topology) = (replicas.placement(), replicas.placement().topology());
         let plan = Planner::new(topology)
-            .replan(&Load::from_counts(1, experts, &recent[..experts])?, present)?;
-        slots::perform(rank, stream, topology, &copies(present, &plan.placement)?, slots)?;
+            .replan(&Load::from_counts(1, count, &recent[..count])?, present)?;
+        slots::perform(rank, stream, topology, &copies(present, &plan.placement)?, experts, slots)?;
         replicas.update(&plan.placement)?;
         self.rebalances.push(Rebalance {
             after_steps,
-            recorded_imbalance: imbalance(&recent[experts..]),
+            recorded_imbalance: imbalance(&recent[count..]),
             planned_imbalance: plan.imbalance,
             moves: plan.moves,
         });

@@ -12,7 +12,8 @@ mod workload;
 
 use std::path::PathBuf;
 
-use moeity_formats::{Checkpoint, OutputFile, Tensor};
+use moeity::Precision;
+use moeity_formats::{Checkpoint, Model, OutputFile, Tensor};
 
 use self::agreement::Agreement;
 use self::balance::BalanceArgs;
@@ -28,8 +29,8 @@ use crate::ranks::RankArgs;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A checkpoint's directory, or its id on the Hugging Face hub [default: a built-in layer]
-    #[arg(long, value_name = "DIR_OR_HUB_ID", requires_all = ["layer", "input"])]
+    /// A checkpoint's directory, its id on the Hugging Face hub, or a GGUF file [default: a built-in layer]
+    #[arg(long, value_name = "DIR_OR_HUB_ID_OR_GGUF", requires_all = ["layer", "input"])]
     model: Option<PathBuf>,
     /// The branch, tag or commit of a model on the hub [default: main]
     #[arg(long, value_name = "NAME", requires = "model")]
@@ -43,6 +44,9 @@ pub struct Args {
     /// The safetensors file to write, with `output`, `ids` and `weights`
     #[arg(long, value_name = "FILE")]
     output: Option<PathBuf>,
+    /// What the experts round their input and their inner row to
+    #[arg(long, value_enum, default_value_t)]
+    precision: Rounding,
     /// Repeat the layer [default: once, or twice --rebalance-every]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
     steps: Option<u64>,
@@ -57,6 +61,17 @@ pub struct Args {
     ranks: RankArgs,
 }
 
+#[derive(Clone, Copy, Default, clap::ValueEnum)]
+enum Rounding {
+    /// Nothing is rounded
+    #[default]
+    F32,
+    /// 16 bits: bf16, or f16 for a model in f16
+    Bf16,
+    /// 8-bit integers, on a CPU; float and FP8 weights run as in bf16
+    Int8,
+}
+
 impl Args {
     pub fn files(&self) -> Result<Files> {
         if self.ranks.is_child() {
@@ -64,6 +79,7 @@ impl Args {
         }
         let files = Files::default()
             .reads(self.model()?.iter().flat_map(|model| Checkpoint::local_files(model)))
+            .reads(self.model.iter().flat_map(|model| Model::gguf_files(model)))
             .reads(self.input.iter().chain(&self.balance.placement))
             .writes("--output", self.output.as_ref())
             .writes("--record", self.balance.record.as_ref());
@@ -120,14 +136,23 @@ pub fn execute(args: &Args, output: Output) -> Result<()> {
         (Some(model), Some(layer), Some(input)) => Workload::load(&model, layer, input)?,
         _ => Workload::built_in()?,
     };
+    let workload = workload.in_precision(match args.precision {
+        Rounding::F32 => Precision::F32,
+        Rounding::Bf16 => Precision::BF16,
+        Rounding::Int8 => Precision::Int8,
+    });
+    if workload.ignores_int8() && !args.ranks.is_child() {
+        warn("int8 is for integer and 4-bit weights, so these experts run in 16 bits");
+    }
     let work = |rank: crate::ranks::Rank<'_>| rank::run(rank, &workload, &schedule)?.encode();
     let Some(results) = args.ranks.launch(args.default_ranks(), &work)? else { return Ok(()) };
     let (answer, figures): (Answer, Vec<Figures>) = Outcome::join(&results, &workload)?;
 
     let sample = agreement::sample(&workload);
-    let reference = rank::alone(&moeity::backend::reference(), &workload.with_tokens(&sample))?;
+    let exact = workload.with_tokens(&sample).in_precision(Precision::F32);
+    let reference = rank::alone(&moeity::backend::reference(), &exact)?;
     let agreement = Agreement::new(&answer, &reference, &sample);
-    if !agreement.is_close() {
+    if !agreement.is_close(workload.precision) {
         warn(format!("the result is far from the reference's: {agreement}"));
     }
     let recording = balance::merged(figures.iter().map(|rank| &rank.recorded))?;

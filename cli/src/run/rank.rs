@@ -14,7 +14,7 @@ use twox_hash::XxHash3_128;
 use super::Answer;
 use super::balance::{BalanceArgs, Balancer};
 use super::outcome::{Figures, Outcome};
-use super::slots;
+use super::slots::{self, Slot};
 use super::stopwatch::{STAGES, Stopwatch};
 use super::trace::{self, Tracing};
 use super::workload::{Gate, Workload};
@@ -110,29 +110,33 @@ impl Share<'_> {
             (self.schedule.steps, rank.as_ref().and_then(|rank| rank.patience()));
         let (Self { stream, workload, .. }, backend) = (&self, self.stream.backend());
         let resident = |tensor: &Tensor| Resident::new(stream, tensor);
-        let mlp = |mlp| slots::resident(stream, mlp);
+        let [routed_spec, shared_spec] = workload.mlp_specs();
         let input = resident(&workload.hidden.slice_rows(self.tokens.clone()))?;
         let source = match &workload.gate {
             Gate::Weights(weights) => resident(weights)?,
             Gate::Logits(logits) => resident(&logits.slice_rows(self.tokens.clone()))?,
         };
-        let bias = Resident::optional(stream, workload.bias.as_ref())?;
+        let gate_bias = Resident::optional(stream, workload.gate_bias.as_ref())?;
+        let bias = Resident::optional(stream, workload.selection_bias.as_ref())?;
         let shared_gate = Resident::optional(stream, workload.shared_gate.as_ref())?;
-        let shared = workload.shared.as_ref().map(mlp).transpose()?;
-        let routed = self.experts.iter().map(|&expert| mlp(&workload.experts[expert]));
+        let shared = workload.shared.as_ref().map(|it| it.try_map(resident)).transpose()?;
+        let routed = self.experts.iter().map(|&id| Slot::new(stream, &workload.experts, id));
         let mut slots = routed.collect::<Result<Vec<_>, _>>()?;
 
         let (input, source) = (input.view()?, source.view()?);
         let gate = matches!(workload.gate, Gate::Weights(_))
             .then(|| Projection::new(backend, source))
             .transpose()?;
+        let gate_bias = gate_bias.as_ref().map(Resident::view).transpose()?;
+        let gate = gate.map(|gate| gate_bias.into_iter().fold(gate, Projection::bias));
         let shared_gate =
             shared_gate.as_ref().map(|gate| Projection::new(backend, gate.view()?)).transpose()?;
         let mut shared = shared
             .as_ref()
-            .map(|mlp| slots::mlp(stream, std::slice::from_ref(mlp), input.rows()))
+            .map(|mlp| slots::mlp(stream, [mlp], shared_spec, input.rows()))
             .transpose()?;
-        let mut routed = slots::mlp(stream, &slots, layer.max_rows()?)?;
+        let mut routed =
+            slots::mlp(stream, slots.iter().map(Slot::expert), routed_spec, layer.max_rows()?)?;
         let shape = (input.dtype(), input.rows(), input.cols());
         let (mut memory, mut status) =
             (Buffer::new(stream, Buffer::bytes_for(&[shape]))?, Status::new(stream)?);
@@ -151,8 +155,13 @@ impl Share<'_> {
             if let Some(rank) = rank.as_mut().filter(|_| is_due && step > 0) {
                 hashes.push(hash(&download(stream, output.as_view())?, self.tokens.start));
                 drop(routed);
-                balancer.rebalance(rank, stream, step, &mut slots)?;
-                routed = slots::mlp(stream, &slots, layer.max_rows()?)?;
+                balancer.rebalance(rank, stream, step, &workload.experts, &mut slots)?;
+                routed = slots::mlp(
+                    stream,
+                    slots.iter().map(Slot::expert),
+                    routed_spec,
+                    layer.max_rows()?,
+                )?;
                 rank.start_together()?;
             }
             // The first step pages the weights in, so it counts only if it is the only one.

@@ -20,6 +20,9 @@ pub struct Report {
     hidden: usize,
     experts: usize,
     top_k: usize,
+    /// Of the routed experts' gate, up and down matrices.
+    formats: Vec<String>,
+    precision: String,
     steps: u64,
     rounds: usize,
     capacity: Option<usize>,
@@ -94,6 +97,8 @@ impl Report {
             hidden: workload.hidden.cols(),
             experts: workload.spec.experts,
             top_k: workload.spec.top_k,
+            formats: workload.formats().iter().map(ToString::to_string).collect(),
+            precision: workload.precision.to_string(),
             steps,
             rounds: first.rounds,
             capacity: first.capacity,
@@ -148,8 +153,13 @@ impl fmt::Display for Report {
         let Self { layer, device, tokens, hidden, experts, top_k, rounds, .. } = self;
         writeln!(
             f,
-            "{layer}\n{tokens} tokens of {hidden} to {top_k} of {experts} experts, on {device}\n"
+            "{layer}\n{tokens} tokens of {hidden} to {top_k} of {experts} experts, on {device}"
         )?;
+        let mut formats = self.formats.clone();
+        if formats.iter().all(|format| *format == formats[0]) {
+            formats.truncate(1);
+        }
+        writeln!(f, "weights in {}, precision {}\n", formats.join(", "), self.precision)?;
         writeln!(f, "stage     time (us){}", device.caveat())?;
         for StageTime { name, mean_us } in &self.stages {
             writeln!(f, "{name:<9} {mean_us:>9.1}")?;

@@ -1,39 +1,49 @@
 //! The experts' weights on one rank, and moving them between ranks.
 
 use moeity::balance::{Location, WeightCopy};
-use moeity::{GatedMlp, MlpWeights, Stream, Topology};
-use moeity_formats::{Mlp, Tensor};
+use moeity::{GatedMlp, MlpSpec, Stream, Topology};
+use moeity_formats::{StoredExpert, Tensor};
 
 use crate::failure::{Failure, Result};
 use crate::ranks::Rank;
 use crate::transfer::{Resident, download};
 
-/// An expert's gate, up and down matrices.
-pub type Expert = [Resident; 3];
+/// One of the model's experts, where a stream's work can read it.
+pub struct Slot {
+    id: usize,
+    expert: StoredExpert<Resident>,
+}
 
-pub fn resident(stream: &Stream, mlp: &Mlp) -> moeity::Result<Expert> {
-    let resident = |tensor| Resident::new(stream, tensor);
-    Ok([resident(&mlp.gate)?, resident(&mlp.up)?, resident(&mlp.down)?])
+impl Slot {
+    pub fn new(stream: &Stream, experts: &[StoredExpert], id: usize) -> moeity::Result<Self> {
+        Ok(Self { id, expert: experts[id].try_map(|tensor| Resident::new(stream, tensor))? })
+    }
+
+    pub fn expert(&self) -> &StoredExpert<Resident> {
+        &self.expert
+    }
 }
 
 /// The bundled GEMM over `experts`, for up to `rows` rows.
 pub fn mlp<'w>(
     stream: &Stream,
-    experts: &'w [Expert],
+    experts: impl IntoIterator<Item = &'w StoredExpert<Resident>>,
+    spec: MlpSpec,
     rows: usize,
 ) -> moeity::Result<GatedMlp<'w>> {
-    let weights =
-        |[gate, up, down]: &'w Expert| Ok(MlpWeights::new(gate.view()?, up.view()?, down.view()?));
-    GatedMlp::new(stream, &experts.iter().map(weights).collect::<moeity::Result<Vec<_>>>()?, rows)
+    let weights = experts.into_iter().map(|expert| expert.weights(Resident::view));
+    GatedMlp::with_spec(stream, &weights.collect::<moeity::Result<Vec<_>>>()?, spec, rows)
 }
 
 /// Does this rank's part of `copies`, as an engine would: the bytes come from the source's memory.
+/// Of the model's `experts` it takes only the description, which has NVFP4's global scales.
 pub fn perform(
     rank: &mut Rank<'_>,
     stream: &Stream,
     topology: Topology,
     copies: &[WeightCopy],
-    slots: &mut [Expert],
+    experts: &[StoredExpert],
+    slots: &mut [Slot],
 ) -> Result<()> {
     let mut spare = None;
     for copy in copies {
@@ -42,26 +52,29 @@ pub fn perform(
             Location::Slot(slot) => Some(&slots[slot % slots.len()]),
             Location::Spare { .. } => spare.as_ref(),
         };
-        let mut matrices = Vec::new();
-        for (index, like) in slots[0].iter().enumerate() {
-            let like = like.view()?;
-            let ours =
-                from.filter(|_| source == rank.index).map(|it| download(stream, it[index].view()?));
-            let (ours, shape) = (ours.transpose()?, [like.rows(), like.cols()]);
-            let len = shape[0] * shape[1] * like.dtype().size();
-            let bytes =
-                rank.broadcast(stream, source, ours.as_ref().map_or(&[], Tensor::bytes), len)?;
-            if target == rank.index {
-                matrices
-                    .push(Resident::new(stream, &Tensor::from_bytes(bytes, like.dtype(), &shape))?);
+        let from = from.filter(|_| source == rank.index);
+        let id = from.map_or(0, |slot| slot.id as u64).to_le_bytes();
+        let id = rank.broadcast(stream, source, &id, id.len())?.try_into().map(u64::from_le_bytes);
+        let Some(id) = id.ok().map(|id| id as usize).filter(|&id| id < experts.len()) else {
+            return Err(Failure::usage("the ranks read different models"));
+        };
+        let mut ours = from.into_iter().flat_map(|slot| slot.expert.tensors());
+        let received = experts[id].try_map(|like| {
+            let sent = ours.next().map(|it| download(stream, it.view()?)).transpose()?;
+            let (sent, len) = (sent.as_ref().map_or(&[][..], Tensor::bytes), like.bytes().len());
+            match rank.broadcast(stream, source, sent, len)? {
+                bytes if bytes.len() == len => {
+                    Ok(Tensor::from_bytes(bytes, like.dtype(), like.shape()))
+                }
+                _ => Err(Failure::usage("the ranks read different models")),
             }
-        }
+        })?;
+        drop(ours);
         if target == rank.index {
-            let expert =
-                matrices.try_into().map_err(|_| Failure::other("an expert lacks a matrix"))?;
+            let slot = Slot { id, expert: received.try_map(|it| Resident::new(stream, it))? };
             match copy.to {
-                Location::Slot(slot) => slots[slot % slots.len()] = expert,
-                Location::Spare { .. } => spare = Some(expert),
+                Location::Slot(index) => slots[index % slots.len()] = slot,
+                Location::Spare { .. } => spare = Some(slot),
             }
         }
     }

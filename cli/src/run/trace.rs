@@ -88,8 +88,12 @@ impl Tracing {
             options = options.rank(exchange.rank(), exchange.spec().ranks());
             rounds = exchange.spec().size()?.worst_case_rounds;
         }
-        if let Some(gate) = workload.experts.first().map(|expert| &expert.gate) {
-            options = options.expert_size(gate.dtype(), gate.rows(), gate.cols());
+        // A trace can describe only three matrices of floats.
+        if let [gate, up, down] = workload.formats()[..]
+            && let Some(dtype) = gate.float_type().filter(|_| gate == up && up == down)
+        {
+            options =
+                options.expert_size(dtype, workload.experts[0].width(), workload.hidden.cols());
         }
         let spans = (steps as usize).saturating_mul(STAGES.len() + 2 * rounds);
         let options = options.capacity(spans.min(MAX_SPANS));

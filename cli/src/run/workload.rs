@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
-use moeity::{Router, Spec, bf16};
-use moeity_formats::{Checkpoint, Mlp, ModelConfig, Tensor, TensorFile};
+use moeity::{Activation, MlpSpec, Precision, Router, Spec, WeightFormat, bf16};
+use moeity_formats::{Mlp, Model, ModelConfig, StoredExpert, Tensor, TensorFile};
 
 use crate::failure::Result;
 
@@ -26,20 +26,25 @@ pub struct Workload {
     pub spec: Spec,
     pub hidden: Tensor,
     pub gate: Gate,
-    pub bias: Option<Tensor>,
-    pub experts: Vec<Mlp>,
-    pub shared: Option<Mlp>,
+    pub gate_bias: Option<Tensor>,
+    pub selection_bias: Option<Tensor>,
+    pub experts: Vec<StoredExpert>,
+    pub shared: Option<StoredExpert>,
     pub shared_gate: Option<Tensor>,
+    /// Of the routed experts, and of the shared one.
+    activations: [Activation; 2],
+    pub precision: Precision,
+    is_f16: bool,
 }
 
 impl Workload {
     /// Checks all that it can before the weights, which may have to download.
     pub fn load(model: &Path, layer: usize, input: &Path) -> Result<Self> {
         let input = TensorFile::open(input)?;
-        let checkpoint = Checkpoint::find(model)?;
-        let config = checkpoint.config();
+        let model = Model::find(model)?;
+        let config = model.config();
         let hidden = input.floats("hidden", &[None, Some(config.row_width()?)])?;
-        let block = checkpoint.block(layer)?;
+        let block = model.block(layer)?;
         Ok(Self {
             name: format!("{} layer {layer}", config.model_type),
             config: Some(config.clone()),
@@ -47,8 +52,12 @@ impl Workload {
             layers: config.layers().unwrap_or(layer + 1),
             spec: config.spec,
             hidden,
-            gate: Gate::Weights(block.gate),
-            bias: block.bias,
+            gate: Gate::Weights(block.router),
+            gate_bias: block.router_bias,
+            selection_bias: block.selection_bias,
+            activations: [block.activation, block.shared_activation],
+            precision: Precision::F32,
+            is_f16: model.is_f16(),
             experts: block.experts,
             shared: block.shared,
             shared_gate: block.shared_gate,
@@ -72,7 +81,7 @@ impl Workload {
         let mut linear = |outputs, inputs| matrix(outputs, inputs, 1.0 / inputs as f32);
         let expert = |_| {
             let (gate, up) = (linear(INTERMEDIATE, HIDDEN), linear(INTERMEDIATE, HIDDEN));
-            Mlp::new(gate, up, linear(HIDDEN, INTERMEDIATE))
+            Mlp::new(gate, up, linear(HIDDEN, INTERMEDIATE)).into()
         };
         Ok(Self {
             name: "router logits of granite-3.1-1b-a400m layer 12, seeded experts".to_owned(),
@@ -83,10 +92,36 @@ impl Workload {
             hidden,
             experts: (0..logits.cols()).map(expert).collect(),
             gate: Gate::Logits(logits),
-            bias: None,
+            gate_bias: None,
+            selection_bias: None,
+            activations: [Activation::Silu; 2],
+            precision: Precision::F32,
+            is_f16: false,
             shared: None,
             shared_gate: None,
         })
+    }
+
+    pub fn in_precision(self, precision: Precision) -> Self {
+        let is_f16 = self.is_f16 || self.formats().contains(&WeightFormat::F16);
+        let precision =
+            if precision == Precision::BF16 && is_f16 { Precision::F16 } else { precision };
+        Self { precision, ..self }
+    }
+
+    /// Whether int8 is asked for and applies to none of the routed experts' matrices.
+    pub fn ignores_int8(&self) -> bool {
+        self.precision == Precision::Int8 && !self.formats().iter().any(|it| it.takes_int8())
+    }
+
+    /// Of the routed experts' gate, up and down matrices.
+    pub fn formats(&self) -> Vec<WeightFormat> {
+        self.experts.first().map(StoredExpert::formats).unwrap_or_default()
+    }
+
+    /// Of the routed experts, and of the shared one.
+    pub fn mlp_specs(&self) -> [MlpSpec; 2] {
+        self.activations.map(|it| MlpSpec::new().activation(it).precision(self.precision))
     }
 
     pub fn tokens(&self) -> usize {
@@ -95,7 +130,7 @@ impl Workload {
 
     /// The experts' multiply-adds for one token.
     pub fn token_cost(&self) -> usize {
-        let cost = |mlp: &Mlp| 3 * mlp.gate.rows() * mlp.gate.cols();
+        let cost = |it: &StoredExpert| it.formats().len() * it.width() * self.hidden.cols();
         self.spec.top_k * self.experts.first().map_or(0, cost)
             + self.shared.as_ref().map_or(0, cost)
     }

@@ -1,137 +1,222 @@
-//! The names and shapes of a block's tensors.
+//! Finds a block's tensors.
 //!
 //! Names vary with the model and with how transformers saved it, so each is looked for. Shapes
 //! come from the config, so that weights of another model are refused.
 
-use super::{Block, Mlp, Shards, dense};
-use crate::{Error, ModelConfig, Result, Tensor};
+use super::matrix::{Reader, Wanted, codes_of};
+use super::{Shards, Source, names};
+use crate::model::dense;
+use crate::model::expert::{Gate, assemble, mismatch};
+use crate::model::traits::Traits;
+use crate::{Error, ModelConfig, Result, StoredBlock, StoredExpert, Tensor};
 
-const MODULES: [&str; 2] = ["mlp", "block_sparse_moe"];
-const GATES: [&str; 3] = ["gate.weight", "router.layer.weight", "router.weight"];
-/// Gate and up rows, then down, of all experts in one tensor each.
-const FUSED: [[&str; 2]; 2] = [
-    ["input_linear.weight", "output_linear.weight"],
-    ["experts.gate_up_proj", "experts.down_proj"],
-];
-/// Gate, up and down of one expert.
-const PROJECTIONS: [&str; 3] = ["gate_proj", "up_proj", "down_proj"];
-const MIXTRAL_PROJECTIONS: [&str; 3] = ["w1", "w3", "w2"];
-
-pub(super) fn load(config: &ModelConfig, shards: Shards<'_>, layer: usize) -> Result<Block> {
-    let (keys, experts, hidden) = (&config.keys, config.spec.experts, config.row_width()?);
-    let width_key = match config.model_type {
-        "granitemoe" | "mixtral" | "olmoe" => "intermediate_size",
-        _ => "moe_intermediate_size",
-    };
-    let width = keys.required(&[width_key], "the experts' intermediate size")?;
-    let (shared_name, shared_width) = match config.model_type {
-        "qwen2_moe" => {
-            let key = &["shared_expert_intermediate_size"];
-            ("shared_expert", keys.required(key, "the shared expert's intermediate size")?)
-        }
-        "deepseek_v3" | "glm4_moe" => {
-            let key = &["n_shared_experts"];
-            let count = keys.count(key)?.unwrap_or(usize::from(!keys.is_null(key)));
-            ("shared_experts", width.saturating_mul(count))
-        }
-        _ => ("", 0),
-    };
-
-    let (prefix, gate) = find_gate(&shards, layer)?;
-    if shared_width == 0 && shards.has_prefix(&format!("{prefix}shared_experts.")) {
-        let reason = format!("layer {layer} has shared experts, but its config gives none");
-        return Err(Error::input(shards.model(), reason));
+/// Returns the block, and a tensor of it that was not read, if there is one.
+pub(crate) fn load(
+    config: &ModelConfig,
+    source: &dyn Source,
+    layer: usize,
+) -> Result<(StoredBlock, Option<String>)> {
+    let (width, hidden) = (config.expert_width()?, config.row_width()?);
+    if width == 0 || hidden == 0 {
+        return Err(config.keys.error(format!("has experts of {width} by {hidden}")));
     }
-    let mut module = Module { shards, prefix, hidden };
-    let gate = module.floats(gate, [experts, hidden])?;
-    let bias = config.has_bias.then(|| module.floats("gate.e_score_correction_bias", [experts]));
-    let shared = (shared_width > 0).then(|| module.mlp(shared_name, shared_width));
-    let shared_gate = (shared.is_some() && config.model_type == "qwen2_moe")
-        .then(|| module.floats("shared_expert_gate.weight", [1, hidden]));
-    let block = Block {
-        gate,
-        bias: bias.transpose()?,
-        experts: module.experts(experts, width)?,
-        shared: shared.transpose()?,
-        shared_gate: shared_gate.transpose()?,
+    let (activation, shared_activation) =
+        (config.activation(layer)?, config.shared_activation(layer)?);
+    let shards = Shards::open(source)?;
+    let (base, prefix, router) = find_router(&shards, layer)?;
+    let (logits, traits) = (config.spec.logits(), Traits::of(config));
+    let shared = find_shared(config, &shards, [&prefix, &base], layer)?;
+    let mut module = Module { reader: Reader::new(config, shards), traits, prefix, hidden };
+
+    let bias_name = router.strip_suffix("weight").unwrap_or(&router).to_owned() + "bias";
+    let router = module.reader.shards.floats(&router, &[logits, hidden])?;
+    let selection_bias = config.has_bias.then(|| module.selection_bias(logits)).transpose()?;
+    let shards = &mut module.reader.shards;
+    let router_bias = module.traits.has_biases || shards.is_unread(&bias_name);
+    let router_bias = router_bias.then(|| shards.floats(&bias_name, &[logits])).transpose()?;
+    let gate_name = module.prefix.clone() + names::SHARED_GATE;
+    let is_gated =
+        shared.is_some() && (module.traits.has_shared_gate || shards.contains(&gate_name));
+    let shared_gate = is_gated.then(|| shards.floats(&gate_name, &[1, hidden])).transpose()?;
+    let experts = module.experts(config.spec.experts, width)?;
+    let shared_expert = shared.as_ref().map(|(name, width)| module.shared(name, *width));
+    let block = StoredBlock {
+        router,
+        router_bias,
+        selection_bias,
+        experts,
+        activation,
+        shared: shared_expert.transpose()?,
+        shared_activation,
+        shared_gate,
     };
-    module.check_one_type("experts", &block.experts)?;
-    module.check_one_type(shared_name, block.shared.as_slice())?;
-    Ok(block)
+    let prefixes = [Some(&module.prefix), shared.as_ref().map(|(name, _)| name)];
+    let unread = prefixes.into_iter().flatten().flat_map(|it| module.reader.shards.unread(it));
+    let unused = unread.filter(|name| !names::IGNORED.iter().any(|it| name.ends_with(it))).min();
+    Ok((block, unused.cloned()))
 }
 
-/// The block's prefix, and the name of its gate.
-fn find_gate(shards: &Shards<'_>, layer: usize) -> Result<(String, &'static str)> {
-    // A model saved without its head has no `model.`.
-    let layers = [format!("model.layers.{layer}."), format!("layers.{layer}.")];
+/// The layer's prefix, the block's, and the name of the router's weight.
+fn find_router(shards: &Shards<'_>, layer: usize) -> Result<(String, String, String)> {
+    let layers = names::MODELS.map(|model| format!("{model}layers.{layer}."));
     let Some(base) = layers.iter().find(|base| shards.has_prefix(base)) else {
         let reason = format!("has no layer {layer}: no tensor is named `{}*`", layers[0]);
         return Err(Error::input(shards.model(), reason));
     };
-    for prefix in MODULES.map(|module| format!("{base}{module}.")) {
-        if let Some(gate) = GATES.iter().find(|gate| shards.contains(&format!("{prefix}{gate}"))) {
-            return Ok((prefix, gate));
+    let blocks = names::BLOCKS.map(|block| format!("{base}{block}"));
+    for prefix in &blocks {
+        if let Some(router) = shards.first(prefix, &names::ROUTERS) {
+            return Ok((base.clone(), prefix.clone(), router));
         }
     }
     if shards.has_prefix(&format!("{base}mlp.down_proj.")) {
         return Err(dense(shards.model(), layer));
     }
-    let reason = format!("has no router for layer {layer}, such as `{base}mlp.{}`", GATES[0]);
+    let usual = &blocks[0];
+    let reason = format!("has no router for layer {layer}, such as `{usual}{}`", names::ROUTERS[0]);
     Err(Error::input(shards.model(), reason))
 }
 
+/// The shared expert's prefix, and its intermediate size if the config settles that.
+fn find_shared(
+    config: &ModelConfig,
+    shards: &Shards<'_>,
+    places: [&str; 2],
+    layer: usize,
+) -> Result<Option<(String, Option<usize>)>> {
+    let keys = &config.keys;
+    let candidates =
+        places.into_iter().flat_map(|it| names::SHARED_EXPERTS.map(|name| it.to_owned() + name));
+    let found = candidates.into_iter().find(|prefix| shards.has_prefix(prefix));
+    let width = match config.model_type {
+        "qwen2_moe" => {
+            let key = &["shared_expert_intermediate_size"];
+            Some(keys.required(key, "the shared expert's intermediate size")?)
+        }
+        "deepseek_v3" | "glm4_moe" => {
+            let key = &["n_shared_experts"];
+            let count = keys.count(key)?.unwrap_or(usize::from(!keys.is_null(key)));
+            Some(config.expert_width()?.saturating_mul(count))
+        }
+        "granitemoe" | "mixtral" | "olmoe" | "qwen3_moe" => Some(0),
+        _ => None,
+    };
+    let is_stated = |key| matches!(keys.count(&[key]), Ok(Some(1..)));
+    let is_needed = width.map_or_else(
+        || Traits::of(config).needs_shared || names::SHARED_KEYS.into_iter().any(is_stated),
+        |width| width > 0,
+    );
+    let refuse =
+        |reason: &str| Err(Error::input(shards.model(), format!("layer {layer} {reason}")));
+    match found {
+        // transformers saves a shared expert of no width as empty tensors.
+        Some(prefix) if width == Some(0) && prefix.ends_with("shared_experts.") => {
+            refuse("has shared experts, but its config gives none")
+        }
+        Some(_) if width == Some(0) => Ok(None),
+        None if is_needed => refuse(&format!(
+            "lacks the shared expert of its config: no tensor is named `{}shared_expert*`",
+            places[0]
+        )),
+        found => Ok(found.map(|prefix| (prefix, width))),
+    }
+}
+
 struct Module<'a> {
-    shards: Shards<'a>,
+    reader: Reader<'a>,
+    traits: Traits,
     prefix: String,
     hidden: usize,
 }
 
 impl Module<'_> {
-    fn contains(&self, name: &str) -> bool {
-        self.shards.contains(&format!("{}{name}", self.prefix))
+    fn selection_bias(&mut self, logits: usize) -> Result<Tensor> {
+        let (shards, usual) = (&mut self.reader.shards, names::SELECTION_BIASES[0]);
+        let name = shards.first(&self.prefix, &names::SELECTION_BIASES);
+        let name = name.unwrap_or_else(|| self.prefix.clone() + usual);
+        // Ernie's is a row.
+        let shape = if shards.outline(&name)?.1.len() == 2 { &[1, logits][..] } else { &[logits] };
+        Ok(shards.floats(&name, shape)?.reshaped(&[logits]))
     }
 
-    fn floats<const N: usize>(&mut self, name: &str, shape: [usize; N]) -> Result<Tensor> {
-        self.shards.floats(&format!("{}{name}", self.prefix), shape)
-    }
-
-    fn mlp(&mut self, name: &str, width: usize) -> Result<Mlp> {
-        let is_mixtral = self.contains("experts.0.w1.weight");
-        let [gate, up, down] = if is_mixtral { MIXTRAL_PROJECTIONS } else { PROJECTIONS }
-            .map(|projection| format!("{name}.{projection}.weight"));
-        Ok(Mlp {
-            gate: self.floats(&gate, [width, self.hidden])?,
-            up: self.floats(&up, [width, self.hidden])?,
-            down: self.floats(&down, [self.hidden, width])?,
-        })
-    }
-
-    fn experts(&mut self, count: usize, width: usize) -> Result<Vec<Mlp>> {
-        let Some([gate_up, down]) = FUSED.into_iter().find(|names| self.contains(names[0])) else {
-            return (0..count).map(|id| self.mlp(&format!("experts.{id}"), width)).collect();
+    fn experts(&mut self, count: usize, width: usize) -> Result<Vec<StoredExpert>> {
+        let module = format!("{}experts.", self.prefix);
+        let mut stacks = [module.clone(), self.prefix.clone()].into_iter();
+        let experts = match stacks.find(|prefix| self.projections(prefix).is_some()) {
+            Some(prefix) => self.read(&prefix, Some(count), width)?,
+            None => {
+                let each = (0..count).map(|id| self.read(&format!("{module}{id}."), None, width));
+                each.collect::<Result<Vec<_>>>()?.into_iter().flatten().collect()
+            }
         };
-        let hidden = self.hidden;
-        let gate_up = self.floats(gate_up, [count, width.saturating_mul(2), hidden])?;
-        let down = self.floats(down, [count, hidden, width])?;
-        let half = |index: usize| gate_up.slice_rows(index * width..(index + 1) * width);
-        let expert = |id: usize| Mlp {
-            gate: half(2 * id),
-            up: half(2 * id + 1),
-            down: down.slice_rows(id * hidden..(id + 1) * hidden),
-        };
-        Ok((0..count).map(expert).collect())
+        self.checked(&module, experts)
     }
 
-    fn check_one_type(&self, name: &str, mlps: &[Mlp]) -> Result<()> {
-        let matrices = mlps.iter().flat_map(|mlp| [&mlp.gate, &mlp.up, &mlp.down]);
-        let mut dtypes = matrices.map(Tensor::dtype);
-        let Some(first) = dtypes.next() else { return Ok(()) };
-        match dtypes.find(|&dtype| dtype != first) {
-            None => Ok(()),
-            Some(other) => Err(Error::input(
-                self.shards.model(),
-                format!("`{}{name}` mixes the types {first} and {other}", self.prefix),
-            )),
+    fn shared(&mut self, prefix: &str, width: Option<usize>) -> Result<StoredExpert> {
+        let (gate, up, _) = self.projections(prefix).unwrap_or(names::PROJECTIONS[0]);
+        let width = match (width, codes_of(&self.reader.shards, &format!("{prefix}{up}"))) {
+            (Some(width), _) => width,
+            (None, Some(name)) => {
+                let rows = self.reader.shards.outline(&name)?.1.first().copied().unwrap_or(0);
+                rows / if gate.is_none() { 2 } else { 1 }
+            }
+            (None, None) => {
+                return Err(self.reader.error(format!("has no tensor `{prefix}{up}.weight`")));
+            }
+        };
+        let expert = self.read(prefix, None, width.max(1))?;
+        Ok(self.checked(prefix, expert)?.remove(0))
+    }
+
+    /// The names that the projections under `prefix` have: by the up projection, or else by another.
+    fn projections(
+        &self,
+        prefix: &str,
+    ) -> Option<(Option<&'static str>, &'static str, &'static str)> {
+        let has = |name: &str| codes_of(&self.reader.shards, &format!("{prefix}{name}")).is_some();
+        let by_up = names::PROJECTIONS.into_iter().find(|(_, up, _)| has(up));
+        by_up.or_else(|| names::PROJECTIONS.into_iter().find(|(_, _, down)| has(down)))
+    }
+
+    /// One expert, or a `stack` of them.
+    fn read(
+        &mut self,
+        prefix: &str,
+        stack: Option<usize>,
+        width: usize,
+    ) -> Result<Vec<StoredExpert>> {
+        let (gate, up, down) = self.projections(prefix).unwrap_or(names::PROJECTIONS[0]);
+        let (hidden, Traits { is_gated, is_interleaved, has_biases, .. }) =
+            (self.hidden, &self.traits);
+        let (gate, fused, rows) = match gate {
+            _ if !is_gated => (None, Gate::Absent, width),
+            Some(_) => (gate, Gate::Absent, width),
+            None if *is_interleaved => (None, Gate::EvenRows, width.saturating_mul(2)),
+            None => (None, Gate::FirstHalf, width.saturating_mul(2)),
+        };
+        let mut ends_with = |projection, shape: [usize; 2]| {
+            let name = codes_of(&self.reader.shards, &format!("{prefix}{projection}"));
+            let found = name.map(|name| self.reader.shards.outline(&name)).transpose()?;
+            Result::Ok(found.is_some_and(|(_, found)| found.len() == 3 && found.ends_with(&shape)))
+        };
+        // Only one of a fused pair can be square, so the shapes tell.
+        let is_transposed =
+            rows != width && ends_with(up, [hidden, rows])? && ends_with(down, [width, hidden])?;
+        let mut matrices = |name: &str, shape| {
+            let (projection, needs_bias) = (&*format!("{prefix}{name}"), *has_biases);
+            self.reader.matrices(&Wanted { projection, stack, shape, is_transposed, needs_bias })
+        };
+        let gates = gate.map(|gate| matrices(gate, [rows, hidden])).transpose()?;
+        let ups = matrices(up, [rows, hidden])?;
+        Ok(assemble(gates, &fused, ups, matrices(down, [hidden, width])?))
+    }
+
+    fn checked(&self, prefix: &str, experts: Vec<StoredExpert>) -> Result<Vec<StoredExpert>> {
+        match mismatch(&experts) {
+            None => Ok(experts),
+            Some(why) => {
+                Err(self.reader.error(format!("`{}` {why}", prefix.trim_end_matches('.'))))
+            }
         }
     }
 }

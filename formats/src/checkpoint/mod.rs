@@ -1,17 +1,25 @@
 //! One MoE block of a Hugging Face checkpoint.
 
 mod block;
+mod matrix;
+mod names;
+mod quantisation;
 mod shards;
 
 use std::fmt::Debug;
 use std::path::{Path, PathBuf};
 
-use crate::{Error, ModelConfig, Result, Tensor};
+use moeity_core::Activation;
+
+use crate::model::check_layer;
+use crate::{Error, ModelConfig, Result, StoredBlock, StoredExpert, Tensor};
+pub(crate) use block::load as load_block;
+pub(crate) use quantisation::Quantisation;
 use shards::Shards;
 
 pub(crate) const CONFIG: &str = "config.json";
 
-/// The model types whose blocks can be loaded. All known types can be routed.
+/// The model types that [`Checkpoint`] opens. Its callers rely on it to refuse the others.
 const LOADABLE: [&str; 7] =
     ["deepseek_v3", "glm4_moe", "granitemoe", "mixtral", "olmoe", "qwen2_moe", "qwen3_moe"];
 
@@ -80,6 +88,8 @@ impl Source for PathBuf {
 }
 
 /// A checkpoint in safetensors form: one file, or shards with an index.
+///
+/// Its experts are three float matrices around SiLU. [`Model`](crate::Model) opens all others too.
 #[derive(Debug)]
 pub struct Checkpoint {
     config: ModelConfig,
@@ -123,25 +133,25 @@ impl Checkpoint {
     }
 
     fn new(source: Box<dyn Source>) -> Result<Self> {
-        let path = source.fetch(CONFIG)?.ok_or_else(|| source.missing(CONFIG))?;
-        let config = ModelConfig::read(path)?;
+        let config = read_config(&*source)?;
         let (keys, model_type) = (&config.keys, config.model_type);
         // MLX writes the second.
         if let Some(key) = ["quantization_config", "quantization"].iter().find(|key| keys.has(key))
         {
-            let reason = "only f32, f16 and bf16 weights can be run";
+            let reason = "`Checkpoint` takes only f32, f16 and bf16 weights, so use `Model`";
             return Err(keys.error(format!("the checkpoint is quantised (`{key}`); {reason}")));
         }
         if !LOADABLE.contains(&model_type) {
             return Err(keys.error(format!(
-                "`model_type` \"{model_type}\" can be routed, but blocks can be loaded only for {}",
+                "`model_type` \"{model_type}\" can be routed, but blocks can be loaded only for {}; \
+                 use `Model` for the others",
                 LOADABLE.join(", ")
             )));
         }
         match keys.text(&["hidden_act"])? {
             None | Some("silu" | "swish") => Ok(Self { config, source }),
             Some(other) => {
-                let expected = "\"silu\": the bundled experts have no other activation";
+                let expected = "\"silu\": use `Model` for another activation";
                 Err(keys.unsupported("hidden_act", other, expected))
             }
         }
@@ -167,19 +177,31 @@ impl Checkpoint {
 
     /// Maps the block of `layer`, counted from 0. Only the shards that hold it are touched.
     pub fn block(&self, layer: usize) -> Result<Block> {
-        let keys = &self.config.keys;
-        // What the config alone shows is refused before anything downloads.
-        if let Some(layers) = keys.count(&["num_hidden_layers"])?.filter(|&count| layer >= count) {
-            let reason = format!("has no layer {layer}: it has {layers} layers, counted from 0");
-            return Err(Error::input(self.source.name(), reason));
-        }
-        if self.config.is_dense(layer)? {
-            return Err(dense(self.source.name(), layer));
-        }
-        block::load(&self.config, Shards::open(&*self.source)?, layer)
+        check_layer(&self.config, self.source.name(), layer)?;
+        let (block, _) = load_block(&self.config, &*self.source, layer)?;
+        plain(block).ok_or_else(|| {
+            let reason = "is quantised, transposed or has biases, which a `Block` cannot hold";
+            Error::input(self.source.name(), format!("layer {layer} {reason}; use `Model`"))
+        })
     }
 }
 
-fn dense(model: &Path, layer: usize) -> Error {
-    Error::input(model, format!("layer {layer} is dense: it has no experts"))
+pub(crate) fn read_config(source: &dyn Source) -> Result<ModelConfig> {
+    ModelConfig::read(source.fetch(CONFIG)?.ok_or_else(|| source.missing(CONFIG))?)
+}
+
+/// The block, if nothing of it is lost that way.
+fn plain(block: StoredBlock) -> Option<Block> {
+    let is_silu = [block.activation, block.shared_activation] == [Activation::Silu; 2];
+    let shared = match &block.shared {
+        Some(shared) => Some(shared.plain()?),
+        None => None,
+    };
+    (is_silu && block.router_bias.is_none()).then_some(Block {
+        experts: block.experts.iter().map(StoredExpert::plain).collect::<Option<_>>()?,
+        gate: block.router,
+        bias: block.selection_bias,
+        shared,
+        shared_gate: block.shared_gate,
+    })
 }

@@ -1,8 +1,9 @@
 //! Finds a tensor in whichever file holds it.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::path::{Component, Path};
 
+use safetensors::Dtype;
 use serde_json::Value;
 
 use super::Source;
@@ -12,14 +13,17 @@ const SINGLE: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
 
 pub(super) struct Shards<'a> {
-    source: &'a dyn Source,
+    pub source: &'a dyn Source,
     file_of: HashMap<String, String>,
     opened: HashMap<String, TensorFile>,
+    /// The tensors that have been handed out.
+    read: HashSet<String>,
 }
 
 impl<'a> Shards<'a> {
     pub fn open(source: &'a dyn Source) -> Result<Self> {
-        let mut shards = Self { source, file_of: HashMap::new(), opened: HashMap::new() };
+        let (file_of, opened, read) = Default::default();
+        let mut shards = Self { source, file_of, opened, read };
         // transformers prefers the single file too.
         let is_sharded = source.at_hand(SINGLE).is_none() && source.at_hand(INDEX).is_some();
         if !is_sharded && let Some(path) = source.fetch(SINGLE)? {
@@ -52,7 +56,36 @@ impl<'a> Shards<'a> {
         self.file_of.keys().any(|name| name.starts_with(prefix))
     }
 
-    pub fn floats<const N: usize>(&mut self, name: &str, shape: [usize; N]) -> Result<Tensor> {
+    /// The first tensor that is named `prefix` and one of `endings`.
+    pub fn first(&self, prefix: &str, endings: &[&str]) -> Option<String> {
+        endings.iter().map(|ending| format!("{prefix}{ending}")).find(|name| self.contains(name))
+    }
+
+    pub fn is_unread(&self, name: &str) -> bool {
+        self.contains(name) && !self.read.contains(name)
+    }
+
+    pub fn unread(&self, prefix: &str) -> impl Iterator<Item = &String> {
+        self.file_of.keys().filter(move |name| name.starts_with(prefix) && self.is_unread(name))
+    }
+
+    /// A tensor's type and shape.
+    pub fn outline(&mut self, name: &str) -> Result<(Dtype, Vec<usize>)> {
+        self.file(name)?.raw(name).map(|(info, _)| (info.dtype, info.shape.clone()))
+    }
+
+    pub fn floats(&mut self, name: &str, shape: &[usize]) -> Result<Tensor> {
+        self.read.insert(name.to_owned());
+        self.file(name)?.floats(name, &Vec::from_iter(shape.iter().copied().map(Some)))
+    }
+
+    /// A tensor of any shape, as [`TensorFile::stored`] gives it.
+    pub fn stored(&mut self, name: &str) -> Result<Tensor> {
+        self.read.insert(name.to_owned());
+        self.file(name)?.stored(name)
+    }
+
+    fn file(&mut self, name: &str) -> Result<&TensorFile> {
         let Some(file) = self.file_of.get(name) else {
             return Err(Error::input(self.model(), format!("has no tensor `{name}`")));
         };
@@ -61,15 +94,17 @@ impl<'a> Shards<'a> {
             let path = self.source.fetch(file)?.ok_or_else(missing)?;
             self.opened.insert(file.clone(), TensorFile::open(path)?);
         }
-        self.opened[file].floats(name, &shape.map(Some))
+        Ok(&self.opened[file])
     }
 }
 
-/// Every file of weights that [`Shards::open`] would look for in `directory`.
+/// Every file in `directory` that reading a block may look for, but for the config.
 #[cfg(feature = "hub")]
 pub(super) fn paths_in(directory: &Path) -> impl Iterator<Item = std::path::PathBuf> {
     let shards = read_index(&directory.join(INDEX)).unwrap_or_default().into_values();
-    let names: BTreeSet<_> = shards.chain([SINGLE, INDEX].map(str::to_owned)).collect();
+    let names: BTreeSet<_> = shards
+        .chain([SINGLE, INDEX, super::quantisation::MODELOPT_FILE].map(str::to_owned))
+        .collect();
     names.into_iter().map(|name| directory.join(name))
 }
 

@@ -57,6 +57,10 @@ impl Keys {
         keys.iter().find(|key| self.has(key)).or(keys.first()).copied().unwrap_or_default()
     }
 
+    pub fn value(&self, key: &str) -> Option<&Value> {
+        self.object.get(key).filter(|value| !value.is_null())
+    }
+
     pub fn is_list(&self, key: &str) -> bool {
         self.object.get(key).is_some_and(Value::is_array)
     }

@@ -40,12 +40,19 @@ pub struct ModelConfig {
 }
 
 impl ModelConfig {
-    /// Reads a `config.json`, or the one in a directory. An unknown `model_type` is refused, since
-    /// much of a router is written nowhere else.
+    /// Reads a `config.json`, the one in a directory, or the metadata of a GGUF file. An unknown
+    /// `model_type` is refused, since much of a router is written nowhere else.
     pub fn read(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let path = if path.is_dir() { path.join("config.json") } else { path.to_owned() };
+        if crate::gguf::is_gguf(&path) {
+            return crate::gguf::read_config(&path);
+        }
         let object = json::read(&path)?;
+        Self::from_object(path, object)
+    }
+
+    pub(crate) fn from_object(path: std::path::PathBuf, object: json::Object) -> Result<Self> {
         routers::interpret(Keys::new(path, object, table::is_known))
     }
 
