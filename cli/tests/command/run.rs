@@ -23,16 +23,21 @@ pub fn run(sandbox: &Sandbox, model: &str) -> Call {
 /// The ids are transformers', and each row of the output is within 1e-2 of theirs.
 fn assert_like_transformers(ours: &Tensors, theirs: &Tensors, case: &str) {
     assert_same_routes(ours, theirs, 1e-4, case);
-    assert_eq!(ours["output"].shape(), theirs["output"].shape(), "{case}");
+    let worst = worst_error(ours, theirs);
+    println!("{case}: {worst:.1e}");
+    assert!(worst < 1e-2, "{case}: {worst}");
+}
+
+/// The largest relative L2 error of a row of `output`.
+pub fn worst_error(ours: &Tensors, theirs: &Tensors) -> f32 {
+    assert_eq!(ours["output"].shape(), theirs["output"].shape());
     let ([found, expected], cols) =
         ([ours, theirs].map(|it| it["output"].floats().unwrap()), theirs["output"].cols());
     let errors = found.chunks(cols).zip(expected.chunks(cols)).map(|(found, expected)| {
         let squares = found.iter().zip(expected).map(|(a, b)| (a - b).powi(2));
         (squares.sum::<f32>() / expected.iter().map(|b| b * b).sum::<f32>()).sqrt()
     });
-    let worst = errors.max_by(f32::total_cmp).unwrap();
-    println!("{case}: {worst:.1e}");
-    assert!(worst.abs() < 1e-2, "{case}: {worst}");
+    errors.map(f32::abs).max_by(f32::total_cmp).unwrap()
 }
 
 fn matches_on_any_ranks(call: impl Fn() -> Call, case: &Path, backend: &str, name: &str) {
@@ -150,7 +155,7 @@ fn bad_input_is_refused_by_its_cause_and_leaves_no_file() {
     variant("sound", "unused", json!(0), weights.len());
     variant("cut", "unused", json!(0), weights.len() - 9);
     variant("unknown", "model_type", json!("llama"), weights.len());
-    variant("fp8", "quantization_config", json!({"quant_method": "fp8"}), weights.len());
+    variant("gptq", "quantization_config", json!({"quant_method": "gptq"}), weights.len());
     let case = read(source.join("case.safetensors"));
     write(sandbox.path("in"), &case);
     write(sandbox.path("narrow"), &with(&case, "hidden", zeros(&[4, 63])));
@@ -170,7 +175,7 @@ fn bad_input_is_refused_by_its_cause_and_leaves_no_file() {
         ("--model sound --layer 2 --input in", "has no layer 2"),
         ("--model cut --layer 1 --input in", "model.safetensors: is truncated"),
         ("--model unknown --layer 1 --input in", "\"llama\""),
-        ("--model fp8 --layer 1 --input in", "quantised"),
+        ("--model gptq --layer 1 --input in", "quantised with \"gptq\""),
         ("--model ./absent --layer 1 --input in", "no such directory"),
         ("--model sound --input in", "--layer"),
         ("--ranks 0", "--ranks"),
