@@ -87,9 +87,9 @@ fn moved_and_placed_experts_keep_the_bytes() {
         prepare(&sandbox, case);
         let run =
             |flags: &str| run(&sandbox, case, &format!("--backend cpu --ranks 4 {more} {flags}"));
-        let (plain, live) = (run("--record load"), run("--rebalance-every 1 --slots 16"));
+        let (plain, live) = (run("--record load"), run("--rebalance-every 1 --slots 12"));
         assert!(live.json()["rebalances"][0]["moves"].as_u64() > Some(0), "{case}");
-        let plan = sandbox.moeity("plan load --ranks 4 --slots 16 --output plan.json");
+        let plan = sandbox.moeity("plan load --ranks 4 --slots 12 --output plan.json");
         plan.flag("--config", model(case)).succeeds();
         assert!(
             live.bytes == plain.bytes && run("--placement plan.json").bytes == plain.bytes,

@@ -55,8 +55,11 @@ impl Decoder {
             WeightFormat::F32 | WeightFormat::F16 | WeightFormat::BF16 => unreachable!(),
             WeightFormat::Fp8 => Format::Fn.decode(block[0]) * self.scale(row, col),
             WeightFormat::Mxfp4 => {
-                let exponent = self.bytes(self.entry.scales.row(row), index, 1)[0];
-                e2m1(neighbour()) * halved_power(exponent)
+                // Unlike ggml, the MX specification makes the last exponent a NaN.
+                match self.bytes(self.entry.scales.row(row), index, 1)[0] {
+                    u8::MAX => f32::NAN,
+                    exponent => e2m1(neighbour()) * halved_power(exponent),
+                }
             }
             WeightFormat::Nvfp4 => {
                 let scale = self.scale(row, col) * self.entry.factor / self.entry.divisor;

@@ -199,9 +199,10 @@ impl Module<'_> {
             let found = name.map(|name| self.reader.shards.outline(&name)).transpose()?;
             Result::Ok(found.is_some_and(|(_, found)| found.len() == 3 && found.ends_with(&shape)))
         };
-        // Only one of a fused pair can be square, so the shapes tell.
-        let is_transposed =
-            rows != width && ends_with(up, [hidden, rows])? && ends_with(down, [width, hidden])?;
+        // A square matrix cannot tell, but only one of a fused pair can be square.
+        let is_transposed = rows != width
+            && (rows != hidden && ends_with(up, [hidden, rows])?
+                || width != hidden && ends_with(down, [width, hidden])?);
         let mut matrices = |name: &str, shape| {
             let (projection, needs_bias) = (&*format!("{prefix}{name}"), *has_biases);
             self.reader.matrices(&Wanted { projection, stack, shape, is_transposed, needs_bias })

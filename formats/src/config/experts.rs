@@ -15,7 +15,6 @@ impl ModelConfig {
     }
 
     /// The activation of a layer's shared expert.
-    #[allow(dead_code)]
     pub(crate) fn shared_activation(&self, layer: usize) -> Result<Activation> {
         match self.family.inner {
             Inner::Fixed(_) | Inner::Clamped { shared_too: false } => {
@@ -29,13 +28,11 @@ impl ModelConfig {
     }
 
     /// The routed experts' intermediate size.
-    #[allow(dead_code)]
     pub(crate) fn expert_width(&self) -> Result<usize> {
         self.keys.required(&[self.family.width], "the experts' intermediate size")
     }
 
     /// Refuses a block that is more than a router, experts and a shared expert, gated or not.
-    #[allow(dead_code)]
     pub(crate) fn check_runnable(&self) -> Result<()> {
         let (keys, model_type) = (&self.keys, self.model_type);
         let does = match self.family.extra {

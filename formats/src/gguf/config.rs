@@ -29,6 +29,10 @@ pub(super) fn read(file: &Part) -> Result<ModelConfig> {
     let is_v2 = name == "deepseek2" && router.score == Score::Softmax;
     let mut object = keys.sizes_and_layers()?;
     object.insert("model_type".to_owned(), if is_v2 { "deepseek_v2" } else { model_type }.into());
+    object.insert(
+        "moe_router_enable_expert_bias".to_owned(),
+        (router.score == Score::Sigmoid).into(),
+    );
 
     let mut config = ModelConfig::from_object(file.path.clone(), object)?;
     config.spec = config.spec.router(router);
@@ -121,7 +125,6 @@ impl Metadata<'_> {
         let kinds = |names: [&str; 2]| {
             Value::from_iter(has_experts.iter().map(|&it| names[usize::from(it)]))
         };
-        let limits = self.by_layer("swiglu_clamp_exp", layers)?;
         let mut config = json!({
             "hidden_size": self.required("embedding_length")?,
             "moe_latent_size": self.count("moe_latent_size")?.or(self.count("expert_latent_length")?).filter(|&it| it > 0),
@@ -130,6 +133,7 @@ impl Metadata<'_> {
             "n_group": 1,
             "intermediate_size": width,
             "moe_intermediate_size": width,
+            "ffn_hidden_size": width,
             "num_hidden_layers": layers,
             "num_nextn_predict_layers": drafts,
             "enable_moe_block": true,
@@ -146,21 +150,41 @@ impl Metadata<'_> {
             "deepseek4" => {}
             _ => config["mlp_layer_types"] = kinds(["dense", "sparse"]),
         }
-        if self.name == "step35" {
-            config["swiglu_limits"] = limits.into();
-            config["swiglu_limits_shared"] = self.by_layer("swiglu_clamp_shexp", layers)?.into();
-        } else {
-            let mut limits = limits.into_iter().zip(&has_experts).filter(|it| *it.1).map(|it| it.0);
-            let first = limits.next().filter(|&limit| limit > 0.0);
-            if limits.any(|limit| limit != first.unwrap_or(0.0)) {
-                let reason = format!("`{}.swiglu_clamp_exp` differs between layers", self.name);
-                return Err(self.file.error(reason + ", which this architecture does not"));
-            }
-            first.into_iter().for_each(|limit| config["swiglu_limit"] = limit.into());
-        }
+        self.add_activation(&mut config, &has_experts)?;
         let Value::Object(mut config) = config else { unreachable!("it was written as one") };
         config.retain(|_, value| !value.is_null());
         Ok(config)
+    }
+
+    fn add_activation(&self, config: &mut Value, has_experts: &[bool]) -> Result<()> {
+        const CLAMP: &str = "swiglu_clamp_exp";
+        let limits = self.by_layer(CLAMP, has_experts.len())?;
+        match self.name {
+            "bailingmoe3" | "step35" => {
+                let shared = self.by_layer("swiglu_clamp_shexp", limits.len())?;
+                config["swiglu_limits_shared"] = shared.into();
+                config["swiglu_limits"] = limits.into();
+            }
+            "deepseek4" | "glm5-next" | "hy_v4" => {
+                let mut limits = limits.iter().zip(has_experts).filter(|it| *it.1).map(|it| *it.0);
+                let first = limits.next().unwrap_or(0.0);
+                if limits.any(|limit| limit != first) {
+                    let reason = format!("`{}.{CLAMP}` differs between layers", self.name);
+                    return Err(self.file.error(reason + ", expected one limit"));
+                }
+                config["swiglu_limit"] = first.into();
+            }
+            "kimi-k3" => {
+                config["hidden_act"] = "situ".into();
+                for cap in ["situ_beta", "situ_linear_beta"] {
+                    let value =
+                        self.get(&format!("activation.{cap}"), "a number", Value::as_f64)?;
+                    config[format!("activation_{cap}")] = value.into();
+                }
+            }
+            _ => {}
+        }
+        Ok(())
     }
 
     /// A list or one number for all. It is 0 if the key is absent.

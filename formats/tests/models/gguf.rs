@@ -27,7 +27,12 @@ fn each_architecture_has_llama_cpps_router() {
             "ernie4_5-moe gemma4 gpt-oss granitemoe llama qwen35moe qwen3moe qwen3next",
             softmax.renormalize(),
         ),
+        ("dbrx granite_swa granitehybrid hunyuan-moe mellum minimax-01", softmax.renormalize()),
+        ("phimoe qwen3vlmoe qwen4exp", softmax.renormalize()),
+        ("bailingmoe", softmax.renormalize().scale(2.5)),
         ("llama4", Router::sigmoid()),
+        ("afmoe bailingmoe2 bailingmoe3 dots1 dots3note exaone-moe", sigmoid.scale(2.5)),
+        ("glm5-next hy_v4 laguna minimax-m3 mistral4 step35", sigmoid.scale(2.5)),
         ("lfm2moe minimax-m2", sigmoid),
         (
             "deepseek2 deepseek32 deepseek4 glm-dsa glm4moe kimi-k3 kimi-linear nemotron_h_moe",
@@ -55,7 +60,10 @@ fn each_architecture_has_llama_cpps_router() {
 #[test]
 fn dense_layers_and_activations_come_from_the_metadata() {
     let leading = |name| stating(name).set("leading_dense_block_count", 1);
-    for name in "deepseek2 deepseek32 ernie4_5-moe glm-dsa glm4moe kimi-linear lfm2moe".split(' ') {
+    let names = "afmoe bailingmoe bailingmoe2 bailingmoe3 deepseek2 deepseek32 dots1 dots3note \
+                 ernie4_5-moe exaone-moe glm-dsa glm4moe glm5-next hy_v4 kimi-k3 kimi-linear laguna \
+                 lfm2moe minimax-m3 mistral4 step35";
+    for name in names.split(' ') {
         assert_eq!(leading(name).config().unwrap().dense_layers().unwrap(), [0], "{name}");
         assert!(stating(name).config().unwrap().dense_layers().unwrap().is_empty(), "{name}");
     }
@@ -67,6 +75,13 @@ fn dense_layers_and_activations_come_from_the_metadata() {
     assert_eq!(nemotron.activation(1).unwrap(), Activation::ReluSquared);
     let glm = leading("glm4moe").set("nextn_predict_layers", 1).config().unwrap();
     assert_eq!((glm.layers().unwrap(), glm.draft_layers().unwrap()), (3, 1));
+
+    let step =
+        stating("step35").set("swiglu_clamp_exp", vec![0.0, 0.0, 3.5, 0.0]).config().unwrap();
+    let activations = [1, 2].map(|layer| step.activation(layer).unwrap());
+    assert_eq!(activations, [Activation::Silu, Activation::CappedSilu { limit: 3.5 }]);
+    let k3 = stating("kimi-k3").set("kimi-k3.activation.situ_beta", 4.5).config().unwrap();
+    assert_eq!(k3.activation(1).unwrap(), Activation::Situ { gate_cap: 4.5, up_cap: None });
 
     let v4 = stating("deepseek4").set("swiglu_clamp_exp", vec![7.5; 4]).set("hash_layer_count", 2);
     assert_eq!(v4.config().unwrap().activation(3).unwrap(), Activation::ClampedSilu { limit: 7.5 });
