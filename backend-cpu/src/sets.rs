@@ -28,9 +28,9 @@ pub enum InstructionSet {
     Avx512,
     /// 64-bit Arm.
     Neon,
-    /// AVX-512 with VNNI's dot products of bytes.
+    /// AVX-512 with VBMI, and VNNI's dot products of bytes.
     Avx512Vnni,
-    /// AVX-512 with VNNI, VBMI and dot products of bf16.
+    /// AVX-512 with those, and dot products of bf16.
     Avx512Bf16,
     /// 64-bit Arm with dot products of bytes.
     NeonDot,

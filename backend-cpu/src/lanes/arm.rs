@@ -127,7 +127,8 @@ impl<const DOT: bool> Lanes for Pair<DOT> {
 
         fn lookup(self, table: &[u8; 16]) -> Self {
             let table = vld1q_u8(table.as_ptr());
-            both!(x = self => vreinterpretq_u32_u8(vqtbl1q_u8(table, vreinterpretq_u8_u32(x))))
+            let nibbles = self.masked(0x0f0f_0f0f);
+            both!(x = nibbles => vreinterpretq_u32_u8(vqtbl1q_u8(table, vreinterpretq_u8_u32(x))))
         }
 
         fn to_float(self) -> Self {

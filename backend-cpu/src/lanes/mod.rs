@@ -40,6 +40,8 @@ pub trait Lanes:
     const ROWS: usize;
     /// How many sets of eight vectors fit in the registers: 1 or 2.
     const HELD: usize;
+    /// Whether [`Self::dot`] is as fast for any `largest`, and never takes codes as signed.
+    const TAKES_ANY_BYTE: bool = false;
     /// The same instruction set, for work along one row.
     type Simd: Simd;
 
@@ -59,14 +61,27 @@ pub trait Lanes:
     unsafe fn rows(from: impl Fn(usize) -> *const u8) -> Self;
     /// Four bytes for each row, in all its lanes.
     unsafe fn words(from: impl Fn(usize) -> *const u8) -> Self;
+    /// Two f16 for each row: the first as a float in its even lanes, and the second in the odd ones.
+    #[inline(always)]
+    unsafe fn half_pairs(from: impl Fn(usize) -> *const u8) -> Self {
+        // SAFETY: the caller's promise.
+        unsafe { Self::words(from) >> Self::each([0, 16, 0, 16, 0, 16, 0, 16]) }.half_to_float()
+    }
     /// Sixteen bytes for each row and lane. Vector i has the ith word of each.
     unsafe fn pieces(from: impl Fn(usize, usize) -> *const u8) -> [Self; 4];
+
+    /// The [`Self::pieces`] that lie `STRIDE` bytes apart in each row.
+    #[inline(always)]
+    unsafe fn strided<const STRIDE: usize>(from: impl Fn(usize) -> *const u8) -> [Self; 4] {
+        // SAFETY: the caller's promise.
+        unsafe { Self::pieces(|row, lane| from(row).add(lane * STRIDE)) }
+    }
 
     /// Each even lane twice, and each odd lane twice.
     fn doubled(self) -> [Self; 2];
     /// Shifts right as i32.
     fn signed_shr(self, bits: u32) -> Self;
-    /// Replaces each byte, which is below 16, by that entry.
+    /// Replaces each byte by the entry that its low nibble names.
     fn lookup(self, table: &[u8; 16]) -> Self;
 
     /// From i32.
@@ -83,6 +98,21 @@ pub trait Lanes:
     /// If `largest` is above 127, `start` must be −128 times the sum of the inputs. An instruction
     /// set may then take the codes as signed instead.
     unsafe fn dot(start: Self, codes: &[Self], largest: u8, inputs: *const u8) -> Self;
+
+    /// The [`Self::dot`] of each of [`Self::HELD`] sets of `codes` with input rows `stride` apart.
+    #[inline(always)]
+    unsafe fn dots(
+        sums: &mut [[Self; 2]],
+        (codes, largest): ([&[Self]; 2], u8),
+        (inputs, stride): (*const u8, usize),
+    ) {
+        for (row, sums) in sums.iter_mut().enumerate() {
+            for (sum, codes) in sums[..Self::HELD].iter_mut().zip(codes) {
+                // SAFETY: the caller's promise.
+                *sum = unsafe { Self::dot(*sum, codes, largest, inputs.add(row * stride)) };
+            }
+        }
+    }
 
     /// The [`fold`] of each of eight rows.
     #[inline(always)]

@@ -11,7 +11,7 @@ use crate::simd::x86::{Avx2, Avx512, Avx512Vnni, fold_eights};
 #[repr(transparent)]
 pub struct Ymm(__m256i);
 
-/// Two rows, in AVX-512 with VNNI.
+/// Two rows, in AVX-512 with VNNI and VBMI.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
 pub struct Zmm(pub __m512i);
@@ -95,6 +95,11 @@ impl Lanes for Ymm {
     }
 
     #[inline(always)]
+    unsafe fn half_pairs(from: impl Fn(usize) -> *const u8) -> Self {
+        Self::of_floats(_mm256_cvtph_ps(_mm256_castsi256_si128(Self::words(from).0)))
+    }
+
+    #[inline(always)]
     unsafe fn pieces(from: impl Fn(usize, usize) -> *const u8) -> [Self; 4] {
         let mut loaded = [_mm256_setzero_si256(); 4];
         for (lane, loaded) in loaded.iter_mut().enumerate() {
@@ -120,7 +125,7 @@ impl Lanes for Ymm {
 
         fn lookup(self, table: &[u8; 16]) -> Self {
             let table = _mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast()));
-            Self(_mm256_shuffle_epi8(table, self.0))
+            Self(_mm256_shuffle_epi8(table, self.masked(0x0f0f_0f0f).0))
         }
 
         fn to_float(self) -> Self {
@@ -187,9 +192,24 @@ impl Zmm {
     }
 }
 
+/// For the two words from byte `first` of eight pieces that lie `stride` apart: where to load two
+/// registers, neither past the pieces, and where each byte of the words then is.
+const fn windows(stride: usize, first: usize) -> ([usize; 2], [u8; 64]) {
+    let starts = if stride == 16 { [0, 64] } else { [first, 7 * stride + first + 8 - 64] };
+    let (mut order, mut index) = ([0; 64], 0);
+    while index < 64 {
+        let (word, lane) = (index / 32, index / 4 % LANES);
+        let byte = lane * stride + first + 4 * word + index % 4;
+        order[index] = (byte + lane / 4 * 64).wrapping_sub(starts[lane / 4]) as u8;
+        index += 1;
+    }
+    (starts, order)
+}
+
 impl Lanes for Zmm {
     const ROWS: usize = 2;
     const HELD: usize = 2;
+    const TAKES_ANY_BYTE: bool = true;
     type Simd = Avx512;
 
     #[inline(always)]
@@ -224,6 +244,12 @@ impl Lanes for Zmm {
     }
 
     #[inline(always)]
+    unsafe fn half_pairs(from: impl Fn(usize) -> *const u8) -> Self {
+        let (first, second) = (Ymm::words(|_| from(0)), Ymm::words(|_| from(1)));
+        Self::of_floats(_mm512_cvtph_ps(_mm256_blend_epi32::<0xf0>(first.0, second.0)))
+    }
+
+    #[inline(always)]
     unsafe fn pieces(from: impl Fn(usize, usize) -> *const u8) -> [Self; 4] {
         let mut loaded = [_mm512_setzero_si512(); 4];
         for (lane, loaded) in loaded.iter_mut().enumerate() {
@@ -240,6 +266,32 @@ impl Lanes for Zmm {
         )
     }
 
+    /// Two words of four pieces fit in a register, so one permutation picks them from a whole row.
+    #[inline(always)]
+    unsafe fn strided<const STRIDE: usize>(from: impl Fn(usize) -> *const u8) -> [Self; 4] {
+        if 3 * STRIDE + 8 > 64 {
+            return Self::pieces(|row, lane| from(row).add(lane * STRIDE));
+        }
+        let mut words = [Self::splat(0); 4];
+        for (pair, ([low, high], order)) in
+            const { [windows(STRIDE, 0), windows(STRIDE, 8)] }.into_iter().enumerate()
+        {
+            let mut rows = [_mm512_setzero_si512(); 2];
+            for (row, picked) in rows.iter_mut().enumerate() {
+                let (low, high) = (from(row).add(low).cast(), from(row).add(high).cast());
+                let order = transmute::<[u8; 64], __m512i>(order);
+                *picked = _mm512_permutex2var_epi8(
+                    _mm512_loadu_si512(low),
+                    order,
+                    _mm512_loadu_si512(high),
+                );
+            }
+            words[2 * pair] = Self(_mm512_shuffle_i64x2::<0x44>(rows[0], rows[1]));
+            words[2 * pair + 1] = Self(_mm512_shuffle_i64x2::<0xee>(rows[0], rows[1]));
+        }
+        words
+    }
+
     methods! {
         fn doubled(self) -> [Self; 2] {
             [Self(_mm512_shuffle_epi32::<0xa0>(self.0)), Self(_mm512_shuffle_epi32::<0xf5>(self.0))]
@@ -251,7 +303,7 @@ impl Lanes for Zmm {
 
         fn lookup(self, table: &[u8; 16]) -> Self {
             let table = _mm512_broadcast_i32x4(_mm_loadu_si128(table.as_ptr().cast()));
-            Self(_mm512_shuffle_epi8(table, self.0))
+            Self(_mm512_permutexvar_epi8(self.0, table))
         }
 
         fn to_float(self) -> Self {
@@ -279,6 +331,23 @@ impl Lanes for Zmm {
                 _mm512_dpbusd_epi32(sum, codes.0, Self::repeated(inputs.add(index * ROW_BYTES)).0);
         }
         Self(sum)
+    }
+
+    /// All sums take each step together, which hides its latency.
+    #[inline(always)]
+    unsafe fn dots(
+        sums: &mut [[Self; 2]],
+        (codes, largest): ([&[Self]; 2], u8),
+        (inputs, stride): (*const u8, usize),
+    ) {
+        for step in 0..codes[0].len() {
+            for (row, sums) in sums.iter_mut().enumerate() {
+                let inputs = inputs.add(row * stride + step * ROW_BYTES);
+                for (sum, codes) in sums.iter_mut().zip(codes) {
+                    *sum = Self::dot(*sum, &codes[step..=step], largest, inputs);
+                }
+            }
+        }
     }
 
     #[inline(always)]

@@ -16,6 +16,8 @@ use crate::simd::{LINE, Simd};
 use crate::{Tuned, filled, rows};
 
 const BATCH_ROWS: usize = 256;
+/// With up to so many in a panel, the memory limits a product and not the arithmetic.
+const FEW_ROWS: usize = 8;
 /// A panel's packed rows should stay in the second-level cache while its weights stream by.
 const PANEL_BYTES: usize = 400 << 10;
 
@@ -39,12 +41,13 @@ impl Scratch {
         };
         let stride = shape.intermediate.next_multiple_of(LINE / 4);
         let inner = Matrix::dense(take(4 * stride), DType::F32, rows, stride);
-        let form = |product: Product| (tiles.packing(product), product.1);
+        let form = |product: Product, cols| (tiles.packing(product, cols), product.1);
         let mut packed = |product, cols| {
-            let (packing, precision) = form(product);
+            let (packing, precision) = form(product, cols);
             Packed { packing, precision, address: take(packing.row_bytes(cols)), rows, cols }
         };
-        let gate = shape.gate.filter(|&gate| form(gate) != form(shape.up));
+        let gate =
+            shape.gate.filter(|&gate| form(gate, shape.hidden) != form(shape.up, shape.hidden));
         let for_gate = gate.map(|gate| packed(gate, shape.hidden));
         let for_up = packed(shape.up, shape.hidden);
         let for_down = packed(shape.down, shape.intermediate);
@@ -72,6 +75,11 @@ struct Panel {
 }
 
 impl Panel {
+    /// The row and the outputs of each run of a strip's products.
+    fn places(&self, strip: Range<usize>) -> impl Iterator<Item = (usize, Range<usize>)> {
+        product::runs(strip).flat_map(|run| (0..self.rows).map(move |row| (row, run.clone())))
+    }
+
     /// Its part of a batch's packed rows.
     fn of(&self, batch: &Packed) -> Packed {
         let address = batch.address.offset(self.place * batch.packing.row_bytes(batch.cols));
@@ -181,13 +189,19 @@ impl<S: Simd> Batch<'_, S> {
         outputs: usize,
         work: &(dyn Fn(&Panel, Range<usize>) + Sync),
     ) {
-        let (strips, shape) = (outputs.div_ceil(STRIP), &self.call.shape);
+        let (shape, pool) = (&self.call.shape, &self.cpu.pool);
+        // Few rows are bound by memory, whose prefetching starts anew with each strip.
+        let rows = panels.iter().map(|panel| panel.rows).max().unwrap_or(1);
+        let spare = panels.len() * outputs.div_ceil(STRIP) / (2 * pool.threads());
+        let runs = if rows <= FEW_ROWS { (PANEL_ROWS / rows).min(spare).max(1) } else { 1 };
+        let width = outputs.div_ceil(outputs.div_ceil(runs * STRIP)).next_multiple_of(STRIP);
+        let strips = outputs.div_ceil(width);
         let (values, format) = (shape.hidden * shape.intermediate / strips, shape.up.0.format);
         let bytes = values / format.block_values() * format.block_bytes();
-        self.cpu.pool.share(panels.len() * strips, bytes, &|items| {
+        pool.share(panels.len() * strips, bytes, &|items| {
             for item in items {
-                let start = item % strips * STRIP;
-                work(&panels[item / strips], start..outputs.min(start + STRIP));
+                let start = item % strips * width;
+                work(&panels[item / strips], start..outputs.min(start + width));
             }
         });
     }
@@ -210,9 +224,9 @@ impl<S: Simd> Batch<'_, S> {
             None => (ups, None),
         };
         product::activate(self.cpu.simd, shape.activation, values.as_flattened_mut(), ups);
-        for (row, values) in values.iter().enumerate() {
-            let to = inner.row(panel.place + row).offset(4 * strip.start);
-            to.slice_mut(strip.len()).copy_from_slice(&values[..strip.len()]);
+        for ((row, run), values) in panel.places(strip).zip(values) {
+            let to = inner.row(panel.place + row).offset(4 * run.start);
+            to.slice_mut(run.len()).copy_from_slice(&values[..run.len()]);
         }
     }
 
@@ -223,9 +237,9 @@ impl<S: Simd> Batch<'_, S> {
         simd.run(
             #[inline(always)]
             || {
-                for (row, products) in products.iter().enumerate() {
-                    let to = output.row(panel.row + row).offset(strip.start * output.dtype.size());
-                    rows::narrow(simd, &products[..strip.len()], to, output.dtype);
+                for ((row, run), products) in panel.places(strip).zip(products) {
+                    let to = output.row(panel.row + row).offset(run.start * output.dtype.size());
+                    rows::narrow(simd, &products[..run.len()], to, output.dtype);
                 }
             },
         );
@@ -242,7 +256,8 @@ impl<S: Simd> Batch<'_, S> {
     ) -> &'p mut [[f32; STRIP]] {
         let entry =
             &self.call.table.slice::<MlpEntry>(self.call.shape.experts)[panel.expert][index];
-        let products = filled(&mut memory.0, panel.rows, [0.0; STRIP]);
+        let products =
+            filled(&mut memory.0, strip.len().div_ceil(STRIP) * panel.rows, [0.0; STRIP]);
         product::multiply(self.cpu, (kind, entry), strip, &panel.of(batch), products);
         products
     }

@@ -26,7 +26,8 @@ const STRIP: usize = 96;
 /// The most input rows that meet a weight together.
 const PANEL_ROWS: usize = 64;
 
-/// At most [`STRIP`] outputs of one expert's projection, and the packed rows that it multiplies.
+/// Some outputs of one expert's projection, and the packed rows that it multiplies. Their products
+/// come in runs of [`STRIP`] outputs: every row's first run, then every row's second.
 pub struct Strip<'a> {
     kind: &'a WeightKind,
     entry: &'a WeightEntry,
@@ -34,6 +35,7 @@ pub struct Strip<'a> {
     cols: usize,
     packing: Packing,
     inputs: Address,
+    tokens: usize,
 }
 
 impl<S: Simd> Multiplying for Tuned<S> {

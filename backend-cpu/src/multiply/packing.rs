@@ -28,7 +28,7 @@ pub struct ByteSlab {
     codes: Steps,
     pub scales: [f32; LANES],
     /// What the weights' offset adds to each group's sum, negated; by half if the weights' scales
-    /// are. If they have minimums, the second is the sum of the group's values, as f32.
+    /// are. If they have minimums, the second is the negated sum of the group's values, as f32.
     pub corrections: [[u32; LANES]; 2],
 }
 
@@ -39,11 +39,11 @@ pub enum Packing {
     Dots(DType),
     /// f32 in their own order, for transposed weights.
     Plain,
-    /// Slabs of bf16 in their own order.
-    Pairs,
+    /// Slabs of bf16 in their own order; or as x86 unpacks bytes, which swaps the middle eights of each 32.
+    Pairs { is_unpacked: bool },
     /// Slabs of f32, with a group in each lane.
     Groups(Coding),
-    /// Slabs of bf16, with a group in each lane. Bytes 0 and 2 of four codes pair up, then 1 and 3.
+    /// Slabs of bf16, with a group in each lane.
     GroupPairs(Coding),
     /// [`ByteSlab`]s.
     Bytes(Coding),
@@ -54,7 +54,7 @@ impl Packing {
     pub fn row_bytes(self, cols: usize) -> usize {
         match self {
             Self::Dots(_) | Self::Plain => 4 * dots::packed_stride(cols),
-            Self::Pairs | Self::GroupPairs(_) => 2 * cols.next_multiple_of(CHUNK),
+            Self::Pairs { .. } | Self::GroupPairs(_) => 2 * cols.next_multiple_of(CHUNK),
             Self::Groups(_) => 4 * cols.next_multiple_of(CHUNK),
             Self::Bytes(_) => cols.div_ceil(CHUNK) * size_of::<ByteSlab>(),
         }
@@ -95,7 +95,7 @@ impl Packed {
             Precision::F16 => Some(DType::F16),
             _ => None,
         };
-        let has_pairs = matches!(self.packing, Packing::Pairs | Packing::GroupPairs(_));
+        let has_pairs = matches!(self.packing, Packing::Pairs { .. } | Packing::GroupPairs(_));
         let rounding = rounding.filter(|&dtype| dtype != from.dtype && !has_pairs);
         if let (Packing::Dots(weights), Some(address), None, None) =
             (self.packing, from.address, from.weight, rounding)
@@ -142,9 +142,13 @@ impl Packed {
                 let to = self.matrix().row(row).offset(4 * cols.start);
                 to.slice_mut(cols.len()).copy_from_slice(&values[..cols.len()]);
             }
-            Packing::Pairs => {
+            Packing::Pairs { is_unpacked } => {
                 for (index, half) in values.chunks(CHUNK / 2).enumerate() {
-                    rows::narrow(simd, half, slab(2 * chunk + index, SLAB_BYTES), DType::BF16);
+                    let to = slab(2 * chunk + index, SLAB_BYTES);
+                    rows::narrow(simd, half, to, DType::BF16);
+                    for eights in to.slice_mut::<[[u16; 8]; 4]>(if is_unpacked { 4 } else { 0 }) {
+                        eights.swap(1, 2);
+                    }
                 }
             }
             Packing::Groups(coding) => {
@@ -162,7 +166,7 @@ impl Packed {
                     one_at_a_time();
                     let group = ordered(coding, group);
                     for index in 0..16 {
-                        let [low, high] = [0, 2].map(|it| group[index / 2 * 4 + index % 2 + it]);
+                        let [low, high] = [group[2 * index], group[2 * index + 1]];
                         steps(2 * chunk + index / 8)[index % 8][lane] =
                             u32::from(high) << 16 | u32::from(low);
                     }
@@ -208,6 +212,6 @@ fn quantize(coding: Coding, group: &[f32; SCALE_GROUP], to: &mut ByteSlab, lane:
     to.scales[lane] = scale;
     [to.corrections[0][lane], to.corrections[1][lane]] = match coding.has_halves {
         true => sums.map(correction),
-        false => [correction(total), (total as f32 * scale).to_bits()],
+        false => [correction(total), (-total as f32 * scale).to_bits()],
     };
 }

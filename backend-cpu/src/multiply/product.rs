@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use moeity_core::Activation;
 use moeity_core::ops::{Address, Matrix, WeightEntry, WeightKind};
+use moeity_core::{Activation, DType};
 
 use super::dots::{self, Sums};
 use super::packing::{Packed, Packing};
@@ -18,7 +18,8 @@ const FEW_ROWS: usize = 6;
 ///
 /// # Safety
 ///
-/// The entry is of that kind and has those outputs. There are `products` for each row of `inputs`.
+/// The entry is of that kind and has those outputs. There are `products` for each of their [`runs`] and
+/// each row of `inputs`.
 #[inline(never)]
 pub unsafe fn multiply<S: Simd>(
     cpu: &Tuned<S>,
@@ -27,33 +28,62 @@ pub unsafe fn multiply<S: Simd>(
     inputs: &Packed,
     products: &mut [[f32; STRIP]],
 ) {
-    let (simd, Packed { packing, cols, address, .. }) = (cpu.simd, *inputs);
-    let strip = Strip { kind, entry, outputs: outputs.clone(), cols, packing, inputs: address };
-    // SAFETY: the caller's promise.
-    unsafe {
-        match packing {
-            Packing::Dots(dtype) => {
-                let weights = Matrix {
-                    address: entry.codes.row(kind.stored_row(outputs.start)),
-                    stride: entry.codes.stride as usize * kind.row_step / dtype.size(),
-                    ..Matrix::dense(address, dtype, outputs.len(), cols)
-                };
-                if inputs.rows > FEW_ROWS {
-                    panel::multiply(simd, &weights, &inputs.matrix(), products);
-                } else {
-                    simd.run(
-                        #[inline(always)]
-                        || few_rows(simd, &weights, &inputs.matrix(), products),
-                    );
-                }
+    let (simd, Packed { packing, cols, address, rows: tokens, .. }) = (cpu.simd, *inputs);
+    let strip = |outputs| Strip { kind, entry, outputs, cols, packing, inputs: address, tokens };
+    if !matches!(packing, Packing::Dots(_) | Packing::Plain) {
+        // SAFETY: the caller's promise.
+        unsafe { cpu.tiles.multiply(&strip(outputs.clone()), products) };
+    }
+    for (outputs, products) in runs(outputs).zip(products.chunks_mut(tokens)) {
+        let strip = strip(outputs);
+        // SAFETY: the caller's promise.
+        unsafe {
+            match packing {
+                Packing::Dots(dtype) => of_floats(simd, &strip, dtype, &inputs.matrix(), products),
+                Packing::Plain => columns::multiply(simd, &strip, &inputs.matrix(), products),
+                _ => {}
             }
-            Packing::Plain => columns::multiply(simd, &strip, &inputs.matrix(), products),
-            _ => cpu.tiles.multiply(&strip, products),
+            add_bias(&strip, products);
         }
     }
+}
+
+/// Cuts outputs into runs of [`STRIP`].
+pub fn runs(outputs: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+    outputs.clone().step_by(STRIP).map(move |start| start..outputs.end.min(start + STRIP))
+}
+
+/// The strip is valid, and is one run.
+unsafe fn of_floats<S: Simd>(
+    simd: S,
+    strip: &Strip<'_>,
+    dtype: DType,
+    inputs: &Matrix,
+    products: &mut [[f32; STRIP]],
+) {
+    let (kind, codes) = (strip.kind, strip.entry.codes);
+    let first = codes.row(kind.stored_row(strip.outputs.start));
+    let weights = Matrix {
+        stride: codes.stride as usize * kind.row_step / dtype.size(),
+        ..Matrix::dense(first, dtype, strip.outputs.len(), strip.cols)
+    };
+    if inputs.rows > FEW_ROWS {
+        // SAFETY: the caller's promise.
+        return unsafe { panel::multiply(simd, &weights, inputs, products) };
+    }
+    simd.run(
+        #[inline(always)]
+        // SAFETY: the caller's promise.
+        || unsafe { few_rows(simd, &weights, inputs, products) },
+    );
+}
+
+/// The strip is valid, and is one run.
+unsafe fn add_bias(strip: &Strip<'_>, products: &mut [[f32; STRIP]]) {
+    let Strip { kind, entry, outputs, .. } = strip;
     let Some(dtype) = kind.bias_type else { return };
     let mut bias = [0.0; STRIP];
-    for (bias, output) in bias.iter_mut().zip(outputs) {
+    for (bias, output) in bias.iter_mut().zip(outputs.clone()) {
         // SAFETY: the caller's promise covers the bias of each output.
         *bias = unsafe { rows::float(Address(entry.bias), dtype, kind.stored_row(output)) };
     }

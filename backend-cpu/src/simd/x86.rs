@@ -34,7 +34,7 @@ macro_rules! token {
 
 token!(Avx2: "avx2", "fma", "f16c", "bmi1", "bmi2", "popcnt");
 token!(Avx512: "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx2", "fma", "f16c", "bmi1", "bmi2", "popcnt");
-token!(Avx512Vnni: "avx512vnni", "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx2", "fma", "f16c", "bmi1", "bmi2", "popcnt");
+token!(Avx512Vnni: "avx512vbmi", "avx512vnni", "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx2", "fma", "f16c", "bmi1", "bmi2", "popcnt");
 token!(Avx512Bf16: "avx512bf16", "avx512vbmi", "avx512vnni", "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx2", "fma", "f16c", "bmi1", "bmi2", "popcnt");
 
 /// The methods that both sets have alike.

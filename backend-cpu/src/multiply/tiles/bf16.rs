@@ -1,7 +1,7 @@
 //! Products by AVX-512's dot product of bf16 pairs.
 //!
-//! Integer formats are decoded and rounded to bf16. E4M3 is exact in bf16, so there the scale
-//! multiplies a slab's sum instead.
+//! Quantised weights are decoded and rounded to bf16. E4M3 is exact in bf16, so where a whole slab
+//! has one scale, that multiplies the slab's sum instead.
 //!
 //! # Safety
 //!
@@ -12,15 +12,13 @@ use std::arch::x86_64::*;
 use std::array::from_fn;
 use std::mem::{MaybeUninit, transmute};
 
-use moeity_core::WeightFormat;
-
-use super::coding;
-use super::floats::{decoder, weights};
+use super::floats::{self, Decoded, decoder};
 use super::scales::from_e4m3;
-use super::walk::{Chunk, Passing, add_steps, parts, walk};
+use super::walk::{Chunk, Passing, add_steps, chunk_bytes, parts, walk};
+use super::{Coding, coding};
 use crate::lanes::x86::Zmm;
 use crate::lanes::{Lanes, ROW_BYTES};
-use crate::multiply::packing::SLAB_BYTES;
+use crate::multiply::packing::{Packing, SLAB_BYTES};
 use crate::multiply::{STRIP, Strip};
 use crate::simd::x86::Avx512Bf16;
 
@@ -39,7 +37,6 @@ pub unsafe fn multiply(strip: &Strip<'_>, products: &mut [[f32; STRIP]]) {
                     walk::<Zmm>(
                         strip,
                         products,
-                        SLABS,
                         #[inline(always)]
                         |$chunk, $passing| $body,
                     )
@@ -47,32 +44,40 @@ pub unsafe fn multiply(strip: &Strip<'_>, products: &mut [[f32; STRIP]]) {
             )
         };
     }
-    match strip.kind.format {
-        WeightFormat::BF16 => kernel!(|chunk, passing| add_bf16(chunk, passing)),
-        WeightFormat::Fp8 => kernel!(|chunk, passing| add_fp8(chunk, passing)),
-        format => {
-            let (decode, mut decoded) = (decoder::<Zmm>(format), [MaybeUninit::uninit(); _]);
-            let coding = super::Coding { is_float: false, ..coding(format) };
+    match strip.packing {
+        Packing::Pairs { is_unpacked: false } => kernel!(|chunk, passing| add_bf16(chunk, passing)),
+        Packing::Pairs { is_unpacked: true } => kernel!(|chunk, passing| add_fp8(chunk, passing)),
+        _ => {
+            let (format, mut decoded) = (strip.kind.format, [MaybeUninit::uninit(); _]);
+            let (decode, coding) = (decoder::<Zmm>(format), coding(format));
             kernel!(|chunk, passing| {
                 decode(chunk, &mut decoded);
-                for slab in 0..SLABS {
-                    for first in parts::<Zmm>() {
-                        let mut steps = [[Zmm::splat(0); 8]; 2];
-                        for (steps, groups) in steps.iter_mut().zip(&decoded[first / 2..][..2]) {
-                            for (index, step) in steps.iter_mut().enumerate() {
-                                let (groups, word) =
-                                    (groups.assume_init_ref(), 4 * slab + index / 2);
-                                let low = weights(coding, groups, word, index as u32 % 2);
-                                *step = paired(
-                                    low,
-                                    weights(coding, groups, word, index as u32 % 2 + 2),
-                                );
-                            }
-                        }
-                        pass(passing, chunk.index * SLABS + slab, first, &steps);
+                add_decoded(chunk, passing, (&decoded, coding), chunk_bytes(format));
+            });
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn add_decoded(
+    chunk: &Chunk,
+    passing: &mut Passing,
+    (decoded, coding): (&Decoded<Zmm>, Coding),
+    chunk_bytes: usize,
+) {
+    for slab in 0..SLABS {
+        for first in parts::<Zmm>() {
+            passing.prefetch::<Zmm>(Zmm::HELD * chunk_bytes.div_ceil(SLABS));
+            let mut steps = [[Zmm::splat(0); 8]; 2];
+            for half in 0..2 {
+                let floats = floats::steps(coding, &decoded[first / 2..][..2], 2 * slab + half);
+                for (steps, floats) in steps.iter_mut().zip(&floats) {
+                    for index in 0..4 {
+                        steps[4 * half + index] = paired(floats[2 * index], floats[2 * index + 1]);
                     }
                 }
-            });
+            }
+            pass(passing, chunk.index * SLABS + slab, first, &steps);
         }
     }
 }
@@ -117,6 +122,7 @@ unsafe fn add_bf16(chunk: &Chunk, passing: &mut Passing) {
             let mut steps = [[Zmm::splat(0); 8]; 2];
             for (vector, steps) in steps.iter_mut().enumerate() {
                 let source = chunk.source(first + 2 * vector);
+                passing.prefetch::<Zmm>(SLAB_BYTES);
                 for (index, step) in steps.iter_mut().enumerate() {
                     *step =
                         Zmm::rows(|row| source.byte(row, slab * SLAB_BYTES + index * ROW_BYTES));
@@ -145,19 +151,20 @@ unsafe fn e4m3_bytes(codes: Zmm, plane: usize) -> Zmm {
 
 #[inline(always)]
 unsafe fn add_fp8(chunk: &Chunk, passing: &mut Passing) {
-    const EVEN: u32 = 0x00ff_00ff;
+    const CODES: usize = SLAB_BYTES / 2;
     for slab in 0..SLABS {
         for first in parts::<Zmm>() {
             let (mut steps, mut scales) = ([[Zmm::splat(0); 8]; 2], [Zmm::splat(0); 2]);
             for (vector, steps) in steps.iter_mut().enumerate() {
                 let source = chunk.source(first + 2 * vector);
-                scales[vector] = source.scales(0);
-                let words: [Zmm; 4] = source.pieces(|group| 32 * group + 16 * slab);
-                for (index, codes) in words.into_iter().enumerate() {
+                passing.prefetch::<Zmm>(CODES);
+                scales[vector] = source.scale(4 * slab);
+                for index in 0..4 {
+                    let codes = Zmm::rows(|row| source.byte(row, slab * CODES + index * ROW_BYTES));
                     let low = e4m3_bytes(codes, 0);
                     let high = e4m3_bytes(codes, 1) | codes.masked(0x8080_8080);
-                    steps[2 * index] = low.masked(EVEN) | (high << 8).masked(!EVEN);
-                    steps[2 * index + 1] = (low >> 8).masked(EVEN) | high.masked(!EVEN);
+                    steps[2 * index] = Zmm(_mm512_unpacklo_epi8(low.0, high.0));
+                    steps[2 * index + 1] = Zmm(_mm512_unpackhi_epi8(low.0, high.0));
                 }
             }
             passing.pass::<Zmm, TOGETHER>(

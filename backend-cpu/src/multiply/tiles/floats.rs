@@ -10,7 +10,7 @@ use std::mem::MaybeUninit;
 use moeity_core::WeightFormat;
 
 use super::formats::{Coding, Format, Groups, with_format};
-use super::walk::{Chunk, add_steps, parts, walk};
+use super::walk::{Chunk, add_steps, chunk_bytes, parts, walk};
 use super::{TILE, coding};
 use crate::lanes::Lanes;
 use crate::multiply::packing::SLAB_BYTES;
@@ -54,7 +54,7 @@ unsafe fn spread_nans<L: Lanes>(groups: &mut Groups<L>) {
 
 /// The weights of one byte of `groups.codes[index]`.
 #[inline(always)]
-pub unsafe fn weights<L: Lanes>(coding: Coding, groups: &Groups<L>, index: usize, byte: u32) -> L {
+unsafe fn weights<L: Lanes>(coding: Coding, groups: &Groups<L>, index: usize, byte: u32) -> L {
     let (codes, scales) = (groups.codes[index], groups.scales[index / 4]);
     if coding.is_float {
         // In f32's fields an E4M3 is too small by the difference of the exponents' biases.
@@ -62,11 +62,12 @@ pub unsafe fn weights<L: Lanes>(coding: Coding, groups: &Groups<L>, index: usize
         return small.float_product(L::splat((127 + 120) << 23)).float_product(scales);
     }
     let integers = (codes >> (8 * byte)).masked(255).plus(-i32::from(coding.offset));
-    integers.to_float().float_fused(scales, groups.minimums)
+    integers.to_float().float_fused(scales, groups.minimums ^ L::splat(1 << 31))
 }
 
 pub unsafe fn multiply<L: Lanes>(strip: &Strip<'_>, products: &mut [[f32; STRIP]]) {
     let (decode, coding) = (decoder::<L>(strip.kind.format), coding(strip.kind.format));
+    let slab_bytes = chunk_bytes(strip.kind.format).div_ceil(SLABS);
     L::run(
         #[inline(always)]
         || {
@@ -74,17 +75,14 @@ pub unsafe fn multiply<L: Lanes>(strip: &Strip<'_>, products: &mut [[f32; STRIP]
             walk::<L>(
                 strip,
                 products,
-                SLABS,
                 #[inline(always)]
                 |chunk, passing| {
                     decode(chunk, &mut decoded);
                     for slab in 0..SLABS {
                         for first in parts::<L>() {
+                            passing.prefetch::<L>(L::HELD * slab_bytes);
                             let held = &decoded[first / L::ROWS..][..L::HELD];
-                            let steps = match coding.is_float {
-                                true => steps(Coding { is_float: true, ..coding }, held, slab),
-                                false => steps(Coding { is_float: false, ..coding }, held, slab),
-                            };
+                            let steps = steps(coding, held, slab);
                             passing.pass::<L, 4>(
                                 (chunk.index * SLABS + slab, SLAB_BYTES),
                                 first,
@@ -99,8 +97,22 @@ pub unsafe fn multiply<L: Lanes>(strip: &Strip<'_>, products: &mut [[f32; STRIP]
     );
 }
 
+/// Eight weights of each group, from its column 8 · `slab` on.
 #[inline(always)]
-unsafe fn steps<L: Lanes>(
+pub unsafe fn steps<L: Lanes>(
+    coding: Coding,
+    held: &[MaybeUninit<Groups<L>>],
+    slab: usize,
+) -> [[L; 8]; 2] {
+    // Each branch knows the kind of code.
+    match coding.is_float {
+        true => steps_of(Coding { is_float: true, ..coding }, held, slab),
+        false => steps_of(Coding { is_float: false, ..coding }, held, slab),
+    }
+}
+
+#[inline(always)]
+unsafe fn steps_of<L: Lanes>(
     coding: Coding,
     held: &[MaybeUninit<Groups<L>>],
     slab: usize,

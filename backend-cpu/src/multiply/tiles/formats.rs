@@ -5,6 +5,7 @@
 //! As for [the tiles](super). Each row of a [`Source`] has a whole chunk.
 #![expect(unsafe_op_in_unsafe_fn, reason = "the module states the one contract")]
 
+use moeity_core::WeightFormat;
 use moeity_core::ops::{DOUBLED_E2M1, IQ4_VALUES};
 
 use super::walk::Source;
@@ -12,7 +13,7 @@ use crate::lanes::Lanes;
 
 const NIBBLES: u32 = 0x0f0f_0f0f;
 
-/// What the codes of a format mean. A weight is scale · (code − offset) + minimum.
+/// What the codes of a format mean. A weight is scale · (code − offset) − minimum.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Coding {
     pub offset: u8,
@@ -52,6 +53,7 @@ impl<L: Lanes> Groups<L> {
 }
 
 pub trait Format {
+    const FORMAT: WeightFormat;
     const CODING: Coding;
 
     unsafe fn decode<L: Lanes>(source: Source<'_>) -> Groups<L>;
@@ -81,6 +83,7 @@ macro_rules! formats {
         pub struct $name;
 
         impl Format for $name {
+            const FORMAT: WeightFormat = WeightFormat::$name;
             const CODING: Coding = $coding;
 
             #[inline(always)]
@@ -108,30 +111,30 @@ formats! {
         Groups { scales: [source.scales(0), source.scales(1)], ..Groups::new(codes, L::splat(0)) }
     };
     Int4: Coding { is_shuffled: true, ..Coding::new(15, 30) }, |source| {
-        let (mut codes, lifts) = (neighbouring_nibbles::<L>(source), source.lifts::<L>());
+        let (mut codes, lifts) = (low_nibbles(neighbouring_nibbles::<L>(source)), source.lifts::<L>());
         for codes in &mut codes {
             *codes = *codes + lifts;
         }
         Groups::new(codes, source.scales(0))
     };
     Q4_0: Coding::new(8, 15), |source| {
-        Groups::new(distant_nibbles(source, 18, 2), heads::<L>(source, 18).half_to_float())
+        Groups::new(low_nibbles(distant_nibbles::<L, 18>(source, 2)), heads::<L, 18>(source).half_to_float())
     };
     Q8_0: SIGNED, |source| {
         let mut codes = bytes::<L>(source, 34, 2);
         for codes in &mut codes {
             *codes = *codes ^ L::splat(0x8080_8080);
         }
-        Groups::new(codes, heads::<L>(source, 34).half_to_float())
+        Groups::new(codes, heads::<L, 34>(source).half_to_float())
     };
     Iq4Nl: SIGNED, |source| {
-        let codes = looked_up(distant_nibbles(source, 18, 2), &IQ4_CODES);
-        Groups::new(codes, heads::<L>(source, 18).half_to_float())
+        let codes = looked_up(distant_nibbles::<L, 18>(source, 2), &IQ4_CODES);
+        Groups::new(codes, heads::<L, 18>(source).half_to_float())
     };
     GgufMxfp4: E2M1, |source| {
-        let codes = looked_up(distant_nibbles(source, 17, 1), &E2M1_CODES);
+        let codes = looked_up(distant_nibbles::<L, 17>(source, 1), &E2M1_CODES);
         // Half the power, in two factors, since it may be subnormal.
-        let exponents = heads::<L>(source, 17);
+        let exponents = heads::<L, 17>(source);
         let (half, odd) = ((exponents >> 1).masked(127).plus(63), exponents.masked(1));
         Groups::new(codes, (half << 23).float_product((half + odd) << 23))
     };
@@ -140,13 +143,19 @@ formats! {
         let low = (nibbles >> L::each([0, 4, 8, 12, 16, 20, 24, 28])).masked(15);
         let high = (head >> L::each([12, 14, 16, 18, 20, 22, 24, 26])).masked(0x30);
         let scales = head.half_to_float().float_product((high | low).plus(-32).to_float());
-        Groups::new(looked_up(distant_nibbles(source, 16, 8), &IQ4_CODES), scales)
+        Groups::new(looked_up(distant_nibbles::<L, 16>(source, 8), &IQ4_CODES), scales)
     };
     Q4K: Coding { has_minimums: true, ..Coding::new(0, 15) }, |source| {
-        with_six_bit_scales(source, paired_groups(source, 16))
+        if !L::TAKES_ANY_BYTE {
+            return with_six_bit_scales(source, paired_groups(source, 16, false));
+        }
+        // High nibbles stay where they are, and their scales make up for it exactly.
+        let groups = with_six_bit_scales::<L>(source, paired_groups(source, 16, true));
+        let less = L::each([1.0, 0.0625, 1.0, 0.0625, 1.0, 0.0625, 1.0, 0.0625].map(f32::to_bits));
+        Groups { scales: [groups.scales[0].float_product(less); 2], ..groups }
     };
     Q5K: Coding { has_minimums: true, ..Coding::new(0, 31) }, |source| {
-        let mut codes = paired_groups::<L>(source, 48);
+        let mut codes = paired_groups::<L>(source, 48, false);
         for (index, codes) in codes.iter_mut().enumerate() {
             let tops = source.word::<L>(16 + 4 * index) >> L::each([0, 1, 2, 3, 4, 5, 6, 7]);
             *codes = *codes | (tops << 4).masked(0x1010_1010);
@@ -182,10 +191,10 @@ const fn lifted(values: [i8; 16], offset: u8) -> [u8; 16] {
     codes
 }
 
-/// The first word of each group, for blocks of `size` bytes.
+/// The first word of each group, for blocks of `SIZE` bytes.
 #[inline(always)]
-unsafe fn heads<L: Lanes>(source: Source<'_>, size: usize) -> L {
-    source.pieces(|group| group * size)[0]
+unsafe fn heads<L: Lanes, const SIZE: usize>(source: Source<'_>) -> L {
+    source.strided::<L, SIZE>(0)[0]
 }
 
 /// 32 bytes from `start` in each block of `size`.
@@ -196,12 +205,17 @@ unsafe fn bytes<L: Lanes>(source: Source<'_>, size: usize, start: usize) -> [L; 
     [a, b, c, d, e, f, g, h]
 }
 
-/// Byte j of 16 holds columns j and j + 16.
+/// Byte j of 16 holds columns j and j + 16. The codes still have anything in their high nibbles.
 #[inline(always)]
-unsafe fn distant_nibbles<L: Lanes>(source: Source<'_>, size: usize, start: usize) -> [L; 8] {
-    let mut codes = [L::splat(0); 8];
-    for (index, word) in source.pieces::<L>(|group| group * size + start).into_iter().enumerate() {
-        (codes[index], codes[index + 4]) = (word.masked(NIBBLES), (word >> 4).masked(NIBBLES));
+unsafe fn distant_nibbles<L: Lanes, const SIZE: usize>(source: Source<'_>, start: usize) -> [L; 8] {
+    let [a, b, c, d] = source.strided::<L, SIZE>(start);
+    [a, b, c, d, a >> 4, b >> 4, c >> 4, d >> 4]
+}
+
+#[inline(always)]
+unsafe fn low_nibbles<L: Lanes>(mut codes: [L; 8]) -> [L; 8] {
+    for codes in &mut codes {
+        *codes = codes.masked(NIBBLES);
     }
     codes
 }
@@ -209,18 +223,19 @@ unsafe fn distant_nibbles<L: Lanes>(source: Source<'_>, size: usize, start: usiz
 /// Byte j holds columns 2j and 2j + 1, so the codes come out [shuffled](Coding::is_shuffled).
 #[inline(always)]
 unsafe fn neighbouring_nibbles<L: Lanes>(source: Source<'_>) -> [L; 8] {
-    let [a, b, c, d, e, f, g, h] = distant_nibbles(source, 16, 0);
+    let [a, b, c, d, e, f, g, h] = distant_nibbles::<L, 16>(source, 0);
     [a, e, b, f, c, g, d, h]
 }
 
 /// Each 32 bytes hold one group in their low nibbles, and the next in the high ones.
 #[inline(always)]
-unsafe fn paired_groups<L: Lanes>(source: Source<'_>, start: usize) -> [L; 8] {
-    let (mut codes, shifts) = ([L::splat(0); 8], L::each([0, 4, 0, 4, 0, 4, 0, 4]));
-    for (index, word) in source.pieces::<L>(|piece| start + 16 * piece).into_iter().enumerate() {
+unsafe fn paired_groups<L: Lanes>(source: Source<'_>, start: usize, in_place: bool) -> [L; 8] {
+    let (mut codes, places) = ([L::splat(0); 8], [0, 4, 0, 4, 0, 4, 0, 4]);
+    let shifts = L::each(if in_place { [0; 8] } else { places });
+    let mask = L::each(if in_place { places.map(|place| NIBBLES << place) } else { [NIBBLES; 8] });
+    for (index, word) in source.strided::<L, 16>(start).into_iter().enumerate() {
         let [first, second] = word.doubled();
-        codes[index] = (first >> shifts).masked(NIBBLES);
-        codes[index + 4] = (second >> shifts).masked(NIBBLES);
+        (codes[index], codes[index + 4]) = (first >> shifts & mask, second >> shifts & mask);
     }
     codes
 }
@@ -242,10 +257,9 @@ unsafe fn with_six_bit_scales<L: Lanes>(source: Source<'_>, codes: [L; 8]) -> Gr
     let later = L::each([0, 0, 0, 0, 15, 15, 15, 15]);
     let scales = source.word::<L>(4) >> shifts & mask | nibbles & later;
     let minimums = source.word::<L>(8) >> shifts & mask | nibbles >> 4 & later;
-    // The second unit is negated, since minimums are added.
-    let units = source.word::<L>(0) ^ L::splat(1 << 31);
+    let [unit, minimum_unit] = L::half_pairs(|row| source.byte(row, 0)).doubled();
     Groups {
-        minimums: (units >> 16).half_to_float().float_product(minimums.to_float()),
-        ..Groups::new(codes, units.half_to_float().float_product(scales.to_float()))
+        minimums: minimum_unit.float_product(minimums.to_float()),
+        ..Groups::new(codes, unit.float_product(scales.to_float()))
     }
 }

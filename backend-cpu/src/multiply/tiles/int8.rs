@@ -11,10 +11,14 @@
 use std::mem::offset_of;
 
 use super::formats::{Coding, Format, Groups, with_format};
-use super::walk::{parts, walk};
+use super::walk::{chunk_bytes, parts, walk};
 use crate::lanes::{Lanes, ROW_BYTES};
 use crate::multiply::packing::ByteSlab;
 use crate::multiply::{STRIP, Strip};
+
+const BYTES: usize = size_of::<ByteSlab>();
+/// Input rows that pass together.
+const TOGETHER: usize = 2;
 
 pub unsafe fn multiply<L: Lanes>(strip: &Strip<'_>, products: &mut [[f32; STRIP]]) {
     with_format!(strip.kind.format, F => in_format::<L, F>(strip, products));
@@ -30,23 +34,20 @@ unsafe fn in_format<L: Lanes, F: Format>(strip: &Strip<'_>, products: &mut [[f32
             walk::<L>(
                 strip,
                 products,
-                1,
                 #[inline(always)]
                 |chunk, passing| {
                     for first in parts::<L>() {
+                        passing.prefetch::<L>(const { chunk_bytes(F::FORMAT) });
                         let mut held = [F::decode::<L>(chunk.source(first)); 2];
                         if L::HELD == 2 {
+                            passing.prefetch::<L>(const { chunk_bytes(F::FORMAT) });
                             held[1] = F::decode(chunk.source(first + L::ROWS));
                         }
-                        passing.pass::<L, 1>(
-                            (chunk.index, size_of::<ByteSlab>()),
+                        passing.pass::<L, TOGETHER>(
+                            (chunk.index, BYTES),
                             first,
                             #[inline(always)]
-                            |inputs, sums| {
-                                for (sum, groups) in sums[0][..L::HELD].iter_mut().zip(&held) {
-                                    *sum = add(F::CODING, groups, inputs, *sum);
-                                }
-                            },
+                            |inputs, sums| add(F::CODING, &held, inputs, sums),
                         );
                     }
                 },
@@ -56,21 +57,33 @@ unsafe fn in_format<L: Lanes, F: Format>(strip: &Strip<'_>, products: &mut [[f32
 }
 
 #[inline(always)]
-unsafe fn add<L: Lanes>(coding: Coding, groups: &Groups<L>, inputs: *const u8, mut sum: L) -> L {
-    let scales = L::repeated(inputs.add(offset_of!(ByteSlab, scales)));
+unsafe fn add<L: Lanes>(
+    coding: Coding,
+    held: &[Groups<L>; 2],
+    inputs: *const u8,
+    sums: &mut [[L; 2]],
+) {
+    let scales = inputs.add(offset_of!(ByteSlab, scales));
     let corrections = inputs.add(offset_of!(ByteSlab, corrections));
     let (halves, steps) = if coding.has_halves { (2, 4) } else { (1, 8) };
     for half in 0..halves {
-        let start = match coding.offset {
-            0 => L::splat(0),
-            _ => L::repeated(corrections.add(half * ROW_BYTES)),
-        };
-        let codes = &groups.codes[half * steps..][..steps];
-        let exact = L::dot(start, codes, coding.largest, inputs.add(half * steps * ROW_BYTES));
-        sum = exact.to_float().float_fused(groups.scales[half].float_product(scales), sum);
+        let exact = &mut [[L::splat(0); 2]; TOGETHER][..sums.len()];
+        for (row, exact) in exact.iter_mut().enumerate().filter(|_| coding.offset != 0) {
+            *exact = [L::repeated(corrections.add(row * BYTES + half * ROW_BYTES)); 2];
+        }
+        let codes =
+            [&held[0].codes[half * steps..][..steps], &held[1].codes[half * steps..][..steps]];
+        L::dots(exact, (codes, coding.largest), (inputs.add(half * steps * ROW_BYTES), BYTES));
+        for (row, (sums, exact)) in sums.iter_mut().zip(exact).enumerate() {
+            for vector in 0..L::HELD {
+                let (groups, sum) = (&held[vector], &mut sums[vector]);
+                if coding.has_minimums {
+                    let total = L::repeated(corrections.add(row * BYTES + ROW_BYTES));
+                    *sum = groups.minimums.float_fused(total, *sum);
+                }
+                let scale = groups.scales[half].float_product(L::repeated(scales.add(row * BYTES)));
+                *sum = exact[vector].to_float().float_fused(scale, *sum);
+            }
+        }
     }
-    if coding.has_minimums {
-        sum = groups.minimums.float_fused(L::repeated(corrections.add(ROW_BYTES)), sum);
-    }
-    sum
 }

@@ -22,7 +22,7 @@ pub use formats::Coding;
 use moeity_core::ops::Product;
 use moeity_core::{DType, Precision, WeightFormat};
 
-use super::packing::Packing;
+use super::packing::{CHUNK, Packing};
 use super::{STRIP, Strip};
 use crate::lanes::Lanes;
 use crate::lanes::portable::Portable;
@@ -57,13 +57,16 @@ impl TileKernels {
     }
 
     /// How the inputs of a product are laid out, which also says what multiplies them.
-    pub fn packing(&self, (kind, precision): Product) -> Packing {
+    pub fn packing(&self, (kind, precision): Product, cols: usize) -> Packing {
         let has_pairs = precision == Precision::BF16 && self.bf16.is_some();
+        let has_wide_blocks = kind.format == WeightFormat::Fp8
+            && (kind.block[1] == cols || kind.block[1].is_multiple_of(CHUNK / 2));
         match (kind.format.float_type(), precision) {
             _ if kind.is_transposed => Packing::Plain,
-            (Some(DType::BF16), _) if has_pairs => Packing::Pairs,
+            (Some(DType::BF16), _) if has_pairs => Packing::Pairs { is_unpacked: false },
             (Some(dtype), _) => Packing::Dots(dtype),
             (None, Precision::Int8) => Packing::Bytes(coding(kind.format)),
+            (None, _) if has_pairs && has_wide_blocks => Packing::Pairs { is_unpacked: true },
             (None, _) if has_pairs => Packing::GroupPairs(coding(kind.format)),
             (None, _) => Packing::Groups(coding(kind.format)),
         }
@@ -73,7 +76,7 @@ impl TileKernels {
     pub unsafe fn multiply(&self, strip: &Strip<'_>, products: &mut [[f32; STRIP]]) {
         let kernel = match (strip.packing, self.bf16) {
             (Packing::Bytes(_), _) => self.int8,
-            (Packing::Pairs | Packing::GroupPairs(_), Some(bf16)) => bf16,
+            (Packing::Pairs { .. } | Packing::GroupPairs(_), Some(bf16)) => bf16,
             _ => self.floats,
         };
         // SAFETY: the caller's promise, and only a machine that has a set gets its kernels.

@@ -10,7 +10,9 @@ use std::ops::Range;
 use moeity_core::ops::{Address, SCALE_GROUP, WeightEntry, WeightKind};
 use moeity_core::{DType, WeightFormat};
 
+use super::TILE;
 use crate::lanes::LANES;
+use crate::multiply::Strip;
 use crate::rows;
 use crate::simd::Simd;
 
@@ -33,7 +35,7 @@ impl RowScales {
     /// Reads the scales of a stored `row` for `cols`, which start on a chunk. The rest of the last
     /// chunk gets zeros.
     #[inline(always)]
-    pub unsafe fn read<S: Simd>(
+    unsafe fn read<S: Simd>(
         &mut self,
         simd: S,
         (kind, entry): (&WeightKind, &WeightEntry),
@@ -82,6 +84,28 @@ impl RowScales {
             spread(&mut self.lifts[..count], first, each, |index| lift(zero_point(index)));
         }
     }
+}
+
+/// Reads the scales of a tile's stored `rows` for `cols`, and returns where each row's are.
+#[inline(never)]
+pub unsafe fn read_tile<S: Simd>(
+    simd: S,
+    strip: &Strip<'_>,
+    rows: &[usize; TILE],
+    cols: Range<usize>,
+    to: &mut [RowScales; TILE],
+) -> [*const RowScales; TILE] {
+    let (kind, entry) = (strip.kind, strip.entry);
+    let count = if rows[0] / kind.block[0] == rows[TILE - 1] / kind.block[0] { 1 } else { TILE };
+    simd.run(
+        #[inline(always)]
+        || {
+            for (to, &row) in to[..count].iter_mut().zip(rows) {
+                to.read(simd, (kind, entry), row, cols.clone());
+            }
+        },
+    );
+    std::array::from_fn(|row| &raw const to[row.min(count - 1)])
 }
 
 const fn lift(zero_point: u32) -> u32 {

@@ -8,10 +8,11 @@
 use std::array::from_fn;
 use std::mem::MaybeUninit;
 
+use moeity_core::WeightFormat;
 use moeity_core::ops::{Address, SCALE_GROUP};
 
 use super::TILE;
-use super::scales::{GROUPS, RowScales};
+use super::scales::{self, GROUPS, RowScales};
 use crate::lanes::{LANES, Lanes, ROW_BYTES};
 use crate::multiply::packing::{CHUNK, SLAB_BYTES};
 use crate::multiply::{PANEL_ROWS, STRIP, Strip};
@@ -19,6 +20,9 @@ use crate::simd::{LINE, Simd};
 
 /// No format's chunk has more bytes.
 const CHUNK_BYTES: usize = 2 * CHUNK;
+
+/// Weight rows from those in use to those that are prefetched. With one tile, its last row comes late.
+const AHEAD: usize = 2 * TILE;
 
 /// One input row's partial sums with a tile.
 #[derive(Clone, Copy)]
@@ -68,6 +72,19 @@ impl Source<'_> {
         L::pieces(|row, lane| self.byte(row, at(lane)))
     }
 
+    /// [`Lanes::strided`], from a byte of the chunk.
+    #[inline(always)]
+    pub unsafe fn strided<L: Lanes, const STRIDE: usize>(self, at: usize) -> [L; 4] {
+        L::strided::<STRIDE>(|row| self.byte(row, at))
+    }
+
+    /// The scale of one group, in every lane.
+    #[cfg(target_arch = "x86_64")]
+    #[inline(always)]
+    pub unsafe fn scale<L: Lanes>(self, group: usize) -> L {
+        L::words(|row| self.apart(row).scales[0].as_ptr().add(self.group() + group).cast())
+    }
+
     #[inline(always)]
     pub unsafe fn scales<L: Lanes>(self, half: usize) -> L {
         L::rows(|row| self.apart(row).scales[half][self.group()..].as_ptr().cast())
@@ -94,13 +111,24 @@ pub struct Passing {
     inputs: Address,
     tokens: usize,
     sums: *mut Sums,
-    /// The next tile comes from memory meanwhile: so many lines with each input row, so far apart.
+    /// The next weights to ask memory for.
     ahead: Address,
-    lines: usize,
-    pace: usize,
+    row_step: usize,
 }
 
 impl Passing {
+    /// Prefetches as much as one vector's `bytes` of each row. The hardware finds no stream in a
+    /// tile's short rows, so this runs through the matrix in order.
+    #[inline(always)]
+    pub unsafe fn prefetch<L: Lanes>(&mut self, bytes: usize) {
+        for _ in 0..self.row_step {
+            for line in 0..(L::ROWS * bytes).div_ceil(LINE) {
+                L::simd().prefetch(self.ahead.offset(line * LINE).pointer());
+            }
+            self.ahead = self.ahead.offset(L::ROWS * bytes);
+        }
+    }
+
     /// Takes every input row's slab `index`, of `bytes`, past the tile's rows from `first` on. `add`
     /// gets the inputs of `N` rows or of one, and each one's partial sums for [`Lanes::HELD`] vectors.
     #[inline(always)]
@@ -117,10 +145,6 @@ impl Passing {
         macro_rules! rows {
             ($count:expr) => {
                 while token + $count <= self.tokens {
-                    for _ in 0..$count * self.lines {
-                        L::simd().prefetch(self.ahead.pointer());
-                        self.ahead = self.ahead.offset(self.pace);
-                    }
                     let place = |sums: *const Sums| sums.byte_add(first * ROW_BYTES).cast::<L>();
                     let mut sums = [[L::splat(0); 2]; N];
                     for (row, sums) in sums[..$count].iter_mut().enumerate() {
@@ -163,24 +187,28 @@ pub unsafe fn add_steps<L: Lanes>(
     }
 }
 
+/// The bytes that a chunk of one row takes.
+#[inline(always)]
+pub const fn chunk_bytes(format: WeightFormat) -> usize {
+    CHUNK / format.block_values() * format.block_bytes()
+}
+
 /// The first row of each part of a tile whose slab fills the registers.
 #[inline(always)]
 pub fn parts<L: Lanes>() -> impl Iterator<Item = usize> {
     (0..TILE / (L::ROWS * L::HELD)).map(|part| part * L::ROWS * L::HELD)
 }
 
-/// Calls `add` for each chunk of each tile, and folds the sums into `products`. For each of its
-/// [`parts`], `add` makes `slabs` passes.
+/// Calls `add` for each chunk of each tile, and folds the sums into `products`.
 #[inline(always)]
 pub unsafe fn walk<L: Lanes>(
     strip: &Strip<'_>,
     products: &mut [[f32; STRIP]],
-    slabs: usize,
     mut add: impl FnMut(&Chunk, &mut Passing),
 ) {
     let (kind, entry, format) = (strip.kind, strip.entry, strip.kind.format);
     let bytes_of = |cols: usize| cols / format.block_values() * format.block_bytes();
-    let (chunk_bytes, chunks) = (bytes_of(CHUNK), strip.cols.div_ceil(CHUNK));
+    let (chunk_bytes, chunks) = (chunk_bytes(format), strip.cols.div_ceil(CHUNK));
     let last_bytes = bytes_of(strip.cols % CHUNK);
     let mut sums = [MaybeUninit::<Sums>::uninit(); PANEL_ROWS];
     let mut scales = MaybeUninit::<[RowScales; TILE]>::uninit();
@@ -188,36 +216,26 @@ pub unsafe fn walk<L: Lanes>(
     let mut padded = MaybeUninit::<[[u8; CHUNK_BYTES]; TILE]>::uninit();
     let mut padded = (last_bytes > 0).then(|| padded.write([[0; _]; _]));
 
-    let tile_bytes = TILE * kind.row_step * bytes_of(strip.cols);
-    let visits = chunks * slabs * parts::<L>().count() * products.len();
-    let lines = tile_bytes.div_ceil(visits * LINE);
-    let mut passing = Passing {
-        inputs: strip.inputs,
-        tokens: products.len(),
-        sums: sums.as_mut_ptr().cast(),
-        ahead: Address(0),
-        lines,
-        pace: tile_bytes.div_ceil(visits * lines),
-    };
-    for column in (0..strip.outputs.len()).step_by(TILE) {
-        let first = strip.outputs.start + column;
+    let (sums, row_step) = (sums.as_mut_ptr().cast(), kind.row_step);
+    let (inputs, tokens, outputs) = (strip.inputs, strip.tokens, &strip.outputs);
+    let mut passing = Passing { inputs, tokens, sums, ahead: Address(0), row_step };
+    let start = entry.codes.row(kind.stored_row(outputs.start));
+    for line in 0..(AHEAD * row_step * bytes_of(strip.cols)).div_ceil(LINE) {
+        L::simd().prefetch(start.offset(line * LINE).pointer());
+    }
+    for column in (0..outputs.len()).step_by(TILE) {
+        let first = outputs.start + column;
         // Rows past the last repeat it.
-        let rows: [_; TILE] =
-            from_fn(|row| kind.stored_row((first + row).min(strip.outputs.end - 1)));
+        let rows: [_; TILE] = from_fn(|row| kind.stored_row((first + row).min(outputs.end - 1)));
         let starts = rows.map(|row| entry.codes.row(row).pointer::<u8>().cast_const());
         let mut chunk = Chunk { rows: starts, offset: 0, scales: [std::ptr::null(); _], index: 0 };
-        passing.ahead = entry.codes.row(kind.stored_row(first + TILE));
+        passing.ahead = entry.codes.row(kind.stored_row(first + AHEAD));
         for index in 0..chunks {
             (chunk.index, chunk.offset) = (index, index * chunk_bytes);
             if let Some(scales) = scales.as_mut().filter(|_| (index * LANES).is_multiple_of(GROUPS))
             {
                 let cols = index * CHUNK..strip.cols.min(index * CHUNK + GROUPS * SCALE_GROUP);
-                let is_one_block = rows[0] / kind.block[0] == rows[TILE - 1] / kind.block[0];
-                let count = if is_one_block { 1 } else { TILE };
-                for (scales, &row) in scales[..count].iter_mut().zip(&rows) {
-                    scales.read(L::simd(), (kind, entry), row, cols.clone());
-                }
-                chunk.scales = from_fn(|row| &raw const scales[row.min(count - 1)]);
+                chunk.scales = scales::read_tile(L::simd(), strip, &rows, cols, scales);
             }
             if let Some(padded) = padded.as_mut().filter(|_| index + 1 == chunks) {
                 for (padded, start) in padded.iter_mut().zip(starts) {
@@ -227,9 +245,11 @@ pub unsafe fn walk<L: Lanes>(
             }
             add(&chunk, &mut passing);
         }
-        for (token, products) in products.iter_mut().enumerate() {
-            products[column..][..TILE]
-                .copy_from_slice(&L::fold_rows(&(*passing.sums.add(token)).0));
+        for (token, products) in
+            products[column / STRIP * tokens..][..tokens].iter_mut().enumerate()
+        {
+            let totals = L::fold_rows(&(*passing.sums.add(token)).0);
+            products[column % STRIP..][..TILE].copy_from_slice(&totals);
         }
     }
 }
