@@ -29,7 +29,13 @@ fn toolchain(target: &str) -> &'static Toolchain {
 
 fn failed(target: &str, assumed: Assumed, body: &str) -> Vec<Check> {
     let compiled = toolchain(target).compile("probe", &source(body)).unwrap();
-    compiled.faults(assumed).into_iter().map(|(check, _)| check).collect()
+    let mut checks = Vec::from_iter(compiled.faults(assumed).into_iter().map(|(check, _)| check));
+    checks.dedup();
+    // LLVM leaves volatile accesses flat, so the faults that need one cannot help having two.
+    if checks.len() > 1 && body.contains("volatile") {
+        checks.retain(|&check| check != Check::AddressSpaces);
+    }
+    checks
 }
 
 /// `faulty` holds NVIDIA's bodies, and then AMD's.
