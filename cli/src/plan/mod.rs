@@ -82,10 +82,21 @@ struct Report {
 impl Args {
     pub fn files(&self) -> Result<Files> {
         // A placement may be updated in place.
-        let is_lost =
-            |from: &&Path| FileId::of(from) != FileId::of(&self.output) || !is_only_placement(from);
+        let is_updated =
+            |from: &Path| from.is_file() && FileId::of(from) == FileId::of(&self.output);
+        let start = match self.start_file() {
+            Some(from) if is_updated(from) && is_only_placement(from, self.format.into()) => None,
+            Some(from) if is_updated(from) => {
+                return Err(Failure::usage(format!(
+                    "{} is both read and written, by --output, and is not just a placement of this \
+                     --format: give its own format, or another output",
+                    from.display()
+                )));
+            }
+            start => start,
+        };
         let files = crate::load::inputs(&self.files, self.config.as_ref())?;
-        Ok(files.reads(self.start_file().filter(is_lost)).writes("--output", Some(&self.output)))
+        Ok(files.reads(start).writes("--output", Some(&self.output)))
     }
 
     fn start_file(&self) -> Option<&Path> {

@@ -120,8 +120,20 @@ fn a_placement_is_updated_in_place_unless_its_file_holds_more() {
         "options",
         "moe_config: {load_balancer: {initial_global_assignments: {0: [0, 1, 2, 3]}}}",
     );
-    for victim in ["dump", "options"] {
-        assert_kept(&sandbox, &format!("{PLAN} --from {victim} --output"), victim);
+    sandbox.put(
+        "online",
+        "{layer_updates_per_iter: 2, initial_global_assignments: {0: [0, 1, 2, 3]}}",
+    );
+    for (victim, format) in [
+        ("dump", "sglang"),
+        ("options", "trtllm"),
+        ("online", "trtllm"),
+        ("p", "sglang"),
+        ("p", "ascend"),
+    ] {
+        let words = format!("{PLAN} --format {format} --from {victim} --output");
+        sandbox.moeity(&words).words("another").succeeds();
+        assert_kept(&sandbox, &words, victim);
     }
 }
 

@@ -122,9 +122,9 @@ impl PlacementFile {
     }
 }
 
-/// Whether the file has no key but a placement's, unlike a dump or an engine's options.
-pub fn is_only_placement(path: &Path) -> bool {
-    path.is_file() && Document::open(path).is_ok_and(|it| read::has_nothing_else(it.root()))
+/// Whether the file holds only a placement of `format`, unlike a dump or an engine's options.
+pub fn is_only_placement(path: &Path, format: PlacementFormat) -> bool {
+    path.is_file() && Document::open(path).is_ok_and(|it| read::has_nothing_else(it.root(), format))
 }
 
 fn read_map(path: &Path) -> Result<Map> {

@@ -2,6 +2,7 @@
 
 use moeity_core::limits::MAX_LAYERS;
 
+use super::PlacementFormat;
 use crate::document::Node;
 use crate::error::Reason;
 use crate::number::index;
@@ -26,11 +27,18 @@ pub(crate) fn is_placement(root: Node) -> bool {
     [SGLANG[0], ASCEND, TRTLLM].iter().any(|key| root.get(key).is_ok_and(|it| it.is_some()))
 }
 
-/// Whether a new placement in its place would lose nothing else.
-pub(super) fn has_nothing_else(root: Node) -> bool {
-    let known =
-        [SGLANG[0], ASCEND, "moe_layer_count", TRTLLM, "num_slots", "layer_updates_per_iter"];
-    root.entries().is_ok_and(|entries| entries.iter().all(|(key, _)| known.contains(&&**key)))
+/// Whether a new placement of `format` in its place would lose nothing else.
+pub(super) fn has_nothing_else(root: Node, format: PlacementFormat) -> bool {
+    let is_rewritten = |(key, value): &(String, Node)| match (format, &**key) {
+        (PlacementFormat::Sglang, key) => key == SGLANG[0],
+        (PlacementFormat::Ascend, key) => [ASCEND, "moe_layer_count"].contains(&key),
+        // Ours says 0, which turns the engine's own rebalancing off.
+        (PlacementFormat::Trtllm, "layer_updates_per_iter") => {
+            value.number(key).is_ok_and(|updates| updates == 0.0)
+        }
+        (PlacementFormat::Trtllm, key) => [TRTLLM, "num_slots"].contains(&key),
+    };
+    root.entries().is_ok_and(|entries| entries.iter().all(is_rewritten))
 }
 
 pub(super) fn map(mut root: Node) -> Result<Map, Reason> {
