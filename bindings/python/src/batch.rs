@@ -125,6 +125,10 @@ impl<'a> Chosen<'a> {
 }
 
 impl Experts for Chosen<'_> {
+    fn can_gather(&self) -> bool {
+        matches!(self, Self::Bundled(experts) if experts.mlp.can_gather())
+    }
+
     fn run(&mut self, stream: &Stream, mut batch: ExpertBatch<'_>) -> moeity::Result<()> {
         let function = match self {
             Self::Bundled(experts) => return experts.mlp.run(stream, batch),

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, MutexGuard};
 
-use moeity::{MlpWeights, Stream, View};
+use moeity::{MlpSpec, MlpWeights, Precision, Stream, View};
 use pyo3::prelude::*;
 
 use crate::ahead::{self, Allocates, Demand};
@@ -18,7 +18,8 @@ use crate::wait::interruptible;
 /// Experts of the form down · (silu(gate · x) ∘ (up · x)), over weights that are not copied.
 ///
 /// `gate`, `up` and `down` have a matrix for each expert: a sequence of them, or an array of three
-/// dimensions. A `sibling`, such as another layer's experts, shares its scratch with these.
+/// dimensions. A `sibling`, such as another layer's experts, shares its scratch with these. With
+/// `precision="bf16"` the products' inputs are rounded to 16 bits, which only a CPU does.
 #[pyclass(frozen, module = "moeity")]
 pub struct GatedMlp(Arc<OnDevice>);
 
@@ -150,14 +151,20 @@ fn check_segments(stream: &Stream, counts: View<'_>, offsets: View<'_>, rows: us
 #[pymethods]
 impl GatedMlp {
     #[new]
-    #[pyo3(signature = (gate, up, down, *, sibling = None))]
+    #[pyo3(signature = (gate, up, down, *, sibling = None, precision = "f32"))]
     fn new(
         py: Python<'_>,
         gate: Object<'_>,
         up: Object<'_>,
         down: Object<'_>,
         sibling: Option<&Self>,
+        precision: &str,
     ) -> Result<Self> {
+        let spec = MlpSpec::new().precision(match precision {
+            "f32" => Precision::F32,
+            "bf16" => Precision::BF16,
+            other => return Err(invalid("precision", format!("is {other:?}, not f32 or bf16"))),
+        });
         let borrow = |argument, all: Object<'_>| -> Result<Loan> {
             let arrays = all.try_iter()?.map(|matrix| Array::new(argument, &matrix?));
             Loan::new(py, argument, arrays.collect::<Result<_>>()?)
@@ -184,11 +191,11 @@ impl GatedMlp {
             }
             Some(other) => {
                 let mlp = &other.experts.take()?.mlp;
-                interruptible(py, || mlp.sibling(&views))?
+                interruptible(py, || mlp.sibling_with_spec(&views, spec))?
             }
             None => {
                 let stream = device.stream(py)?;
-                interruptible(py, || moeity::GatedMlp::new(&stream, &views, 0))?
+                interruptible(py, || moeity::GatedMlp::with_spec(&stream, &views, spec, 0))?
             }
         };
         let experts =

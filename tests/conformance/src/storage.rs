@@ -65,6 +65,11 @@ impl Storage {
         }
     }
 
+    /// As [N, K], with no bias.
+    pub fn plain(self) -> Self {
+        Self { is_transposed: false, bias: None, ..self }
+    }
+
     /// Adds the stacked operands of `experts` matrices of `[rows, cols]`.
     pub fn add(
         &self,

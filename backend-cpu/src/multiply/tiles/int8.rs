@@ -8,8 +8,10 @@
 //! As for [the tiles](super).
 #![expect(unsafe_op_in_unsafe_fn, reason = "the module states the one contract")]
 
-use std::mem::offset_of;
+use std::mem::{MaybeUninit, offset_of};
 
+use super::coding;
+use super::floats::decoder;
 use super::formats::{Coding, Format, Groups, with_format};
 use super::walk::{chunk_bytes, parts, walk};
 use crate::lanes::{Lanes, ROW_BYTES};
@@ -22,6 +24,21 @@ const TOGETHER: usize = 2;
 
 pub unsafe fn multiply<L: Lanes>(strip: &Strip<'_>, products: &mut [[f32; STRIP]]) {
     with_format!(strip.kind.format, F => in_format::<L, F>(strip, products));
+}
+
+/// The same products from one loop for all formats, which is slower but quick to compile.
+pub unsafe fn multiply_plainly<L: Lanes>(strip: &Strip<'_>, products: &mut [[f32; STRIP]]) {
+    let (decode, coding) = (decoder::<L>(strip.kind.format), coding(strip.kind.format));
+    let mut decoded = [MaybeUninit::uninit(); _];
+    walk::<L>(strip, products, |chunk, passing| {
+        decode(chunk, &mut decoded);
+        for first in parts::<L>() {
+            let held =
+                [0, L::HELD - 1].map(|vector| decoded[first / L::ROWS + vector].assume_init());
+            let add = |inputs, sums: &mut [[L; 2]]| add(coding, &held, inputs, sums);
+            passing.pass::<L, 1>((chunk.index, BYTES), first, add);
+        }
+    });
 }
 
 unsafe fn in_format<L: Lanes, F: Format>(strip: &Strip<'_>, products: &mut [[f32; STRIP]]) {

@@ -46,8 +46,8 @@ impl TileKernels {
     }
 
     pub fn portable() -> Self {
-        // SAFETY: plain arrays need no instruction set.
-        unsafe { Self::of::<Portable>() }
+        let int8 = int8::multiply_plainly::<Portable>;
+        Self { floats: floats::multiply::<Portable>, int8, bf16: None }
     }
 
     #[cfg(target_arch = "x86_64")]

@@ -163,6 +163,7 @@ class GatedMlp:
         down: Iterable[Array],
         *,
         sibling: GatedMlp | None = None,
+        precision: str = "f32",
     ) -> GatedMlp: ...
     def __call__(
         self,

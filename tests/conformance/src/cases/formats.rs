@@ -9,7 +9,7 @@ use moeity_core::{Activation, Backend, DType, MlpSpec, Precision, Spec, WeightFo
 use proptest::prelude::*;
 
 use crate::calls::{Call, Mlp};
-use crate::context::{Checked, Context, Stop, each, ensure};
+use crate::context::{Checked, Context, each, ensure};
 use crate::device::Device;
 use crate::job::{Job, Placement, Role, same};
 use crate::storage::{Content, DOWN, GATE, Gating, Storage, UP};
@@ -100,13 +100,31 @@ impl Experts {
         self.counts.iter().enumerate().flat_map(rows).collect()
     }
 
-    fn job(&self, content: Content) -> Job {
+    /// The nearest job that the target runs: a GPU has only plain SwiGLU.
+    fn job_for(&self, context: &Context, content: Content) -> Job {
+        if is_host(context) {
+            return self.job(content, false);
+        }
+        let format = self.formats.into_iter().find(|it| it.float_type().is_some());
+        let plain = Self {
+            formats: [format.unwrap_or(WeightFormat::BF16); 3],
+            gating: if self.gating == Gating::Ungated { Gating::Apart } else { self.gating },
+            activation: Activation::Silu,
+            precision: Precision::F32,
+            gathers: false,
+            ..self.clone()
+        };
+        plain.job(content, true)
+    }
+
+    fn job(&self, content: Content, is_plain: bool) -> Job {
         let (rng, (formats, [hidden, intermediate])) =
             (&mut Rng::with_seed(self.seed), self.shape());
         let (experts, owners) = (self.counts.len(), self.owners());
         let cols = [hidden, hidden, intermediate];
         let storage =
             [0, 1, 2].map(|index| Storage::draw(rng, formats[index], content, cols[index]));
+        let storage = if is_plain { storage.map(Storage::plain) } else { storage };
         let spec = MlpSpec::new().activation(self.activation).precision(self.precision);
         let top_k = rng.usize(1..=experts);
         let mut job = Job::new(
@@ -152,7 +170,7 @@ impl Experts {
     }
 
     fn check(&self, context: &Context, content: Content) -> Checked {
-        let job = self.job(content);
+        let job = self.job_for(context, content);
         let (found, expected) = (context.device.run(&job)?, context.reference.run(&job)?);
         let (found, expected) = (found.get("output"), expected.get("output"));
         let tolerance = match (content, self.precision) {
@@ -180,50 +198,45 @@ impl Experts {
     }
 }
 
-/// Each format in each precision.
-fn all_products() -> impl Iterator<Item = (WeightFormat, Precision)> {
-    let applies = |&(format, precision): &(WeightFormat, _)| {
-        precision != Precision::Int8 || format.takes_int8()
+/// Each format in each precision that the target runs.
+fn all_products(context: &Context) -> impl Iterator<Item = (WeightFormat, Precision)> {
+    let runs = |&(format, precision): &(WeightFormat, _)| match is_host(context) {
+        true => precision != Precision::Int8 || format.takes_int8(),
+        false => precision == Precision::F32 && format.float_type().is_some(),
     };
-    WeightFormat::ALL.iter().flat_map(|&format| PRECISIONS.map(|it| (format, it))).filter(applies)
+    WeightFormat::ALL.iter().flat_map(|&format| PRECISIONS.map(|it| (format, it))).filter(runs)
 }
 
-fn needs_a_cpu(context: &Context) -> Checked {
-    match context.device.backend().info().is_host {
-        true => Ok(()),
-        false => Err(Stop::Skipped("these experts run only on CPUs".into())),
-    }
+fn is_host(context: &Context) -> bool {
+    context.device.backend().info().is_host
 }
 
 pub fn random(context: &Context) -> Checked {
-    needs_a_cpu(context)?;
     context.random_share(2, Experts::any(), |experts| experts.check(context, Content::Random))
 }
 
 pub fn exact(context: &Context) -> Checked {
-    needs_a_cpu(context)?;
     context.random_share(2, Experts::any(), |experts| experts.check(context, Content::Exact))
 }
 
-/// One-hot inputs through a gate of 1 and an identity show each weight, with the reference's bits.
+/// One-hot inputs through a gate of 64, which SiLU keeps, and an identity show each weight, with the reference's bits.
 pub fn every_code(context: &Context) -> Checked {
     const HIDDEN: usize = 256;
     const ROWS: usize = 11;
-    needs_a_cpu(context)?;
-    each(WeightFormat::ALL.iter().copied(), |&format| {
+    each(all_products(context).filter(|it| it.1 == Precision::F32), |&(format, _)| {
         let rng = &mut context.rng();
-        let plain = |storage| Storage { is_transposed: false, bias: None, ..storage };
         let up = Storage { bias: None, ..Storage::draw(rng, format, Content::Random, HIDDEN) };
+        let up = if is_host(context) { up } else { up.plain() };
         let float = if format.float_type().is_some() { format } else { WeightFormat::F32 };
         let dtype = float.float_type().unwrap_or(DType::F32);
-        let float = plain(Storage::draw(rng, float, Content::Exact, HIDDEN));
-        let spec = MlpSpec::new().activation(Activation::Relu);
+        let float = Storage::draw(rng, float, Content::Exact, HIDDEN).plain();
+        let spec = MlpSpec::new();
         let call = Call::Mlp(Mlp { spec, gating: Gating::Apart, storage: [float, up, float] });
         let identity = |shape| Tensor::from_floats(shape, |row, col| f32::from(row == col));
         let word = |value: usize| Tensor::from_integers((DType::I32, 1, 1), |_, _| value as i64);
         let job = up
             .add(Job::new(Spec::new(1, 1), call), rng, UP, 1, [ROWS, HIDDEN])
-            .input_rows("gate", Tensor::from_floats((dtype, ROWS, HIDDEN), |_, _| 1.0))
+            .input_rows("gate", Tensor::from_floats((dtype, ROWS, HIDDEN), |_, _| 64.0))
             .input_rows("down", identity((dtype, HIDDEN, ROWS)))
             .input_rows("input", identity((DType::F32, HIDDEN, HIDDEN)))
             .input("offsets", word(0))
@@ -235,8 +248,7 @@ pub fn every_code(context: &Context) -> Checked {
 
 /// gpt-oss's and Nemotron's rows, which end within a block of 128, in each product.
 pub fn model_shapes(context: &Context) -> Checked {
-    needs_a_cpu(context)?;
-    let cases = all_products().enumerate().map(|(index, (format, precision))| {
+    let cases = all_products(context).enumerate().map(|(index, (format, precision))| {
         let long = if format.block_values() > 32 { 2304 } else { [2880, 1856][index / 2 % 2] };
         let (counts, sizes) = [([0, 1, 2], [long, 9]), ([1, 0, 2], [9, long])][index % 2];
         Experts::new(format, precision, &counts, sizes, context.seed)
@@ -247,12 +259,11 @@ pub fn model_shapes(context: &Context) -> Checked {
 /// A row has the same bits alone, among a few, and among more than a tile or a panel takes.
 pub fn any_batch(context: &Context) -> Checked {
     const ROWS: usize = 70;
-    needs_a_cpu(context)?;
-    let cases = all_products().map(|(format, precision)| {
+    let cases = all_products(context).map(|(format, precision)| {
         Experts::new(format, precision, &[ROWS], [290, 100], context.seed)
     });
     each(cases, |experts| {
-        let job = experts.job(Content::Random);
+        let job = experts.job_for(context, Content::Random);
         let all = context.device.run(&job)?;
         each([ROWS - 1..ROWS, 3..6, 40..57], |some| {
             let word =
@@ -268,10 +279,10 @@ pub fn any_batch(context: &Context) -> Checked {
 
 /// An input that is not finite spoils its own row and no other. E4M3's NaN spoils all.
 pub fn not_finite(context: &Context) -> Checked {
-    needs_a_cpu(context)?;
-    each(all_products(), |&(format, precision)| {
+    each(all_products(context), |&(format, precision)| {
         let experts = Experts::new(format, precision, &[3], [40, 9], context.seed);
-        let job = Experts { activation: Activation::Silu, ..experts }.job(Content::Random);
+        let job =
+            Experts { activation: Activation::Silu, ..experts }.job_for(context, Content::Random);
         let input = job.get("input");
         let spoilt = Tensor::from_floats(input.shape(), |row, col| match (row, col) {
             (0, 33) => f32::NAN,
@@ -296,11 +307,23 @@ pub fn not_finite(context: &Context) -> Checked {
     })
 }
 
+/// A GPU refuses at set-up what it does not run.
+pub fn refused_on_a_gpu(context: &Context) -> Checked {
+    each([WeightFormat::Q4K, WeightFormat::BF16], |&format| {
+        let experts = Experts::new(format, Precision::BF16, &[1], [32, 32], context.seed);
+        let outcome = context.device.run(&experts.job(Content::Exact, false)).map(drop);
+        let is_refused = format!("{outcome:?}").contains("need a CPU backend");
+        ensure!(if is_host(context) { outcome.is_ok() } else { is_refused }, "{outcome:?}");
+        Ok(())
+    })
+}
+
 /// The output's bytes for some experts in each format, to compare instruction sets by.
 pub fn sample_outputs(backend: &Backend, precision: Precision) -> Vec<(WeightFormat, Vec<u8>)> {
     let device = Device::new(backend, false).expect("it has a stream");
     let output = |&format| {
-        let job = Experts::new(format, precision, &[1, 9], [600, 300], 1).job(Content::Random);
+        let job =
+            Experts::new(format, precision, &[1, 9], [600, 300], 1).job(Content::Random, false);
         (format, device.run(&job).expect("it runs on a CPU").get("output").bytes.clone())
     };
     WeightFormat::ALL.iter().map(output).collect()

@@ -37,7 +37,7 @@ macro_rules! with_cases {
                 fp8 { every_code_and_boundary every_half_value scales }
                 combine { random widths many_rows rounding }
                 multiply { projection exact_projection experts exact_experts model_shapes bad_segments }
-                formats { random exact every_code model_shapes any_batch not_finite }
+                formats { random exact every_code model_shapes any_batch not_finite refused_on_a_gpu }
                 invariance { routing projection chain }
                 broke {
                     non_finite_logits negative_bias_in_groups vanishing_sigmoid equal_logits
