@@ -14,6 +14,7 @@ namespace mo {
 [[maybe_unused]] constexpr u32 ITEM_BYTES = 16u;
 [[maybe_unused]] constexpr u32 DESTINATION_BYTES = 40u;
 [[maybe_unused]] constexpr u32 TILE_ROWS = 4u;
+[[maybe_unused]] constexpr u32 ENTRY_WORDS = 8u;
 [[maybe_unused]] constexpr u32 MAX_TOP_K = 64u;
 [[maybe_unused]] constexpr u32 MAX_GROUPS = 256u;
 [[maybe_unused]] constexpr u32 FP8_GROUP = 128u;
@@ -393,8 +394,10 @@ struct MlpArgs {
     u32 hidden;
     u32 intermediate;
     u32 weight_type;
+    u32 up_row;
+    u32 row_step;
 };
-static_assert(sizeof(MlpArgs) == 112, "as in Rust");
+static_assert(sizeof(MlpArgs) == 120, "as in Rust");
 static_assert(MO_OFFSET(MlpArgs, input) == 0, "as in Rust");
 static_assert(MO_OFFSET(MlpArgs, inner) == 24, "as in Rust");
 static_assert(MO_OFFSET(MlpArgs, output) == 48, "as in Rust");
@@ -405,6 +408,8 @@ static_assert(MO_OFFSET(MlpArgs, experts) == 96, "as in Rust");
 static_assert(MO_OFFSET(MlpArgs, hidden) == 100, "as in Rust");
 static_assert(MO_OFFSET(MlpArgs, intermediate) == 104, "as in Rust");
 static_assert(MO_OFFSET(MlpArgs, weight_type) == 108, "as in Rust");
+static_assert(MO_OFFSET(MlpArgs, up_row) == 112, "as in Rust");
+static_assert(MO_OFFSET(MlpArgs, row_step) == 116, "as in Rust");
 struct Split {
     u32 each;
     u32 larger;
