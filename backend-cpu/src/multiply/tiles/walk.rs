@@ -144,7 +144,7 @@ impl Passing {
         let mut token = 0;
         macro_rules! rows {
             ($count:expr) => {
-                while token + $count <= self.tokens {
+                while self.tokens - token >= $count {
                     let place = |sums: *const Sums| sums.byte_add(first * ROW_BYTES).cast::<L>();
                     let mut sums = [[L::splat(0); 2]; N];
                     for (row, sums) in sums[..$count].iter_mut().enumerate() {
