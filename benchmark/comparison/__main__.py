@@ -65,7 +65,7 @@ def _settings(arguments: argparse.Namespace, rows: list[str]) -> Settings:
     ours = arguments.library or build.library("ours", has_gpu=device != "cpu")
     settings.libraries["ours"] = ours.resolve()
     for peer in ("ggml", "candle"):
-        if peer in settings.peers and set(rows) & set(catalogue.LAYERS):
+        if peer in settings.peers and set(rows) & set(catalogue.ROWS_OF_PEER[peer]):
             settings.libraries[peer] = build.library(peer)
     return settings
 

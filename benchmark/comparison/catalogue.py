@@ -11,6 +11,11 @@ from .settings import Failure, Settings
 
 Rows = dict[str, Callable[[Settings], Result]]
 
+# The rows for which a peer's library must be built.
+ROWS_OF_PEER = {
+    "ggml": [name for name in layer.NAMES if not name.startswith("fp8")],
+    "candle": [name for name in layer.NAMES if name.startswith("layer")],
+}
 ON_CPU: Rows = {
     "route-deepseek": partial(routing.many, DEEPSEEK),
     "route-qwen": partial(routing.many, QWEN),
