@@ -104,7 +104,14 @@ impl Packed {
             return dots::pack(simd, (address, from.dtype), to, 0..self.cols, weights);
         }
         for start in (0..self.cols).step_by(CHUNK) {
-            let (mut values, len) = ([0.0; CHUNK], CHUNK.min(self.cols - start));
+            let len = CHUNK.min(self.cols - start);
+            if let (Packing::Pairs { is_unpacked }, Some(address), DType::BF16, None, CHUNK) =
+                (self.packing, from.address, from.dtype, from.weight, len)
+            {
+                self.write_pairs(row, start / CHUNK, address.offset(2 * start), is_unpacked);
+                continue;
+            }
+            let mut values = [0.0; CHUNK];
             if let Some(address) = from.address {
                 let address = address.offset(start * from.dtype.size());
                 rows::widen(simd, address, from.dtype, &mut values[..len]);
@@ -122,6 +129,24 @@ impl Packed {
     }
 
     #[inline(always)]
+    fn slab(&self, row: usize, index: usize, bytes: usize) -> Address {
+        self.address.offset((index * self.rows + row) * bytes)
+    }
+
+    /// From a chunk of bf16.
+    #[inline(always)]
+    unsafe fn write_pairs(&self, row: usize, chunk: usize, from: Address, is_unpacked: bool) {
+        type Slab = [[[u16; 8]; 4]; 4];
+        for half in 0..2 {
+            let mut slab = from.pointer::<Slab>().add(half).read();
+            if is_unpacked {
+                slab.iter_mut().for_each(|eights| eights.swap(1, 2));
+            }
+            self.slab(row, 2 * chunk + half, SLAB_BYTES).pointer::<Slab>().write(slab);
+        }
+    }
+
+    #[inline(always)]
     unsafe fn write_chunk<S: Simd>(
         &self,
         simd: S,
@@ -130,8 +155,7 @@ impl Packed {
         values: &[f32; CHUNK],
     ) {
         let chunk = cols.start / CHUNK;
-        let slab = |index: usize, bytes| self.address.offset((index * self.rows + row) * bytes);
-        let steps = |index| &mut *slab(index, SLAB_BYTES).pointer::<Steps>();
+        let steps = |index| &mut *self.slab(row, index, SLAB_BYTES).pointer::<Steps>();
         let groups = values.as_chunks::<SCALE_GROUP>().0;
         match self.packing {
             Packing::Dots(weights) => {
@@ -143,13 +167,9 @@ impl Packed {
                 to.slice_mut(cols.len()).copy_from_slice(&values[..cols.len()]);
             }
             Packing::Pairs { is_unpacked } => {
-                for (index, half) in values.chunks(CHUNK / 2).enumerate() {
-                    let to = slab(2 * chunk + index, SLAB_BYTES);
-                    rows::narrow(simd, half, to, DType::BF16);
-                    for eights in to.slice_mut::<[[u16; 8]; 4]>(if is_unpacked { 4 } else { 0 }) {
-                        eights.swap(1, 2);
-                    }
-                }
+                let mut narrow = [0_u16; CHUNK];
+                rows::narrow(simd, values, Address::of(narrow.as_mut_ptr()), DType::BF16);
+                self.write_pairs(row, chunk, Address::of(narrow.as_ptr()), is_unpacked);
             }
             Packing::Groups(coding) => {
                 for (lane, group) in groups.iter().enumerate() {
@@ -173,7 +193,7 @@ impl Packed {
                 }
             }
             Packing::Bytes(coding) => {
-                let to = &mut *slab(chunk, size_of::<ByteSlab>()).pointer::<ByteSlab>();
+                let to = &mut *self.slab(row, chunk, size_of::<ByteSlab>()).pointer::<ByteSlab>();
                 for (lane, group) in groups.iter().enumerate() {
                     one_at_a_time();
                     quantize(coding, group, to, lane);

@@ -121,4 +121,10 @@ pub trait Simd: Copy + Send + Sync + 'static {
     /// Hints that a line, at any address, will be read soon.
     #[inline(always)]
     fn prefetch(self, _line: *const u8) {}
+
+    /// Like [`Self::prefetch`], but all the way into the first-level cache.
+    #[inline(always)]
+    fn prefetch_near(self, line: *const u8) {
+        self.prefetch(line);
+    }
 }

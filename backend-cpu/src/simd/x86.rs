@@ -71,6 +71,12 @@ macro_rules! common {
             // SAFETY: every x86-64 has SSE, and a prefetch never faults.
             unsafe { _mm_prefetch::<_MM_HINT_T1>(line.cast()) }
         }
+
+        #[inline(always)]
+        fn prefetch_near(self, line: *const u8) {
+            // SAFETY: as above.
+            unsafe { _mm_prefetch::<_MM_HINT_T0>(line.cast()) }
+        }
     };
 }
 

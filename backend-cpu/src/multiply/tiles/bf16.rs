@@ -13,8 +13,9 @@ use std::array::from_fn;
 use std::mem::{MaybeUninit, transmute};
 
 use super::floats::{self, Decoded, decoder};
+use super::passing::{Passing, add_steps};
 use super::scales::from_e4m3;
-use super::walk::{Chunk, Passing, add_steps, chunk_bytes, parts, walk};
+use super::walk::{Chunk, chunk_bytes, walk};
 use super::{Coding, coding};
 use crate::lanes::x86::Zmm;
 use crate::lanes::{Lanes, ROW_BYTES};
@@ -66,8 +67,10 @@ unsafe fn add_decoded(
     chunk_bytes: usize,
 ) {
     for slab in 0..SLABS {
-        for first in parts::<Zmm>() {
-            passing.prefetch::<Zmm>(Zmm::HELD * chunk_bytes.div_ceil(SLABS));
+        for first in passing.parts::<Zmm>() {
+            for row in [first, first + 2] {
+                passing.prefetch::<Zmm>(chunk.source(row), slab, chunk_bytes.div_ceil(SLABS));
+            }
             let mut steps = [[Zmm::splat(0); 8]; 2];
             for half in 0..2 {
                 let floats = floats::steps(coding, &decoded[first / 2..][..2], 2 * slab + half);
@@ -118,11 +121,11 @@ unsafe fn pass(passing: &mut Passing, slab: usize, first: usize, steps: &Steps) 
 #[inline(always)]
 unsafe fn add_bf16(chunk: &Chunk, passing: &mut Passing) {
     for slab in 0..SLABS {
-        for first in parts::<Zmm>() {
+        for first in passing.parts::<Zmm>() {
             let mut steps = [[Zmm::splat(0); 8]; 2];
             for (vector, steps) in steps.iter_mut().enumerate() {
                 let source = chunk.source(first + 2 * vector);
-                passing.prefetch::<Zmm>(SLAB_BYTES);
+                passing.prefetch::<Zmm>(source, slab, SLAB_BYTES);
                 for (index, step) in steps.iter_mut().enumerate() {
                     *step =
                         Zmm::rows(|row| source.byte(row, slab * SLAB_BYTES + index * ROW_BYTES));
@@ -153,11 +156,11 @@ unsafe fn e4m3_bytes(codes: Zmm, plane: usize) -> Zmm {
 unsafe fn add_fp8(chunk: &Chunk, passing: &mut Passing) {
     const CODES: usize = SLAB_BYTES / 2;
     for slab in 0..SLABS {
-        for first in parts::<Zmm>() {
+        for first in passing.parts::<Zmm>() {
             let (mut steps, mut scales) = ([[Zmm::splat(0); 8]; 2], [Zmm::splat(0); 2]);
             for (vector, steps) in steps.iter_mut().enumerate() {
                 let source = chunk.source(first + 2 * vector);
-                passing.prefetch::<Zmm>(CODES);
+                passing.prefetch::<Zmm>(source, slab, CODES);
                 scales[vector] = source.scale(4 * slab);
                 for index in 0..4 {
                     let codes = Zmm::rows(|row| source.byte(row, slab * CODES + index * ROW_BYTES));

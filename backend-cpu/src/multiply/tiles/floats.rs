@@ -10,7 +10,8 @@ use std::mem::MaybeUninit;
 use moeity_core::WeightFormat;
 
 use super::formats::{Coding, Format, Groups, with_format};
-use super::walk::{Chunk, add_steps, chunk_bytes, parts, walk};
+use super::passing::add_steps;
+use super::walk::{Chunk, chunk_bytes, walk};
 use super::{TILE, coding};
 use crate::lanes::Lanes;
 use crate::multiply::packing::SLAB_BYTES;
@@ -79,8 +80,14 @@ pub unsafe fn multiply<L: Lanes>(strip: &Strip<'_>, products: &mut [[f32; STRIP]
                 |chunk, passing| {
                     decode(chunk, &mut decoded);
                     for slab in 0..SLABS {
-                        for first in parts::<L>() {
-                            passing.prefetch::<L>(L::HELD * slab_bytes);
+                        for first in passing.parts::<L>() {
+                            for vector in 0..L::HELD {
+                                passing.prefetch::<L>(
+                                    chunk.source(first + vector * L::ROWS),
+                                    slab,
+                                    slab_bytes,
+                                );
+                            }
                             let held = &decoded[first / L::ROWS..][..L::HELD];
                             let steps = steps(coding, held, slab);
                             passing.pass::<L, 4>(

@@ -13,7 +13,7 @@ use std::mem::{MaybeUninit, offset_of};
 use super::coding;
 use super::floats::decoder;
 use super::formats::{Coding, Format, Groups, with_format};
-use super::walk::{chunk_bytes, parts, walk};
+use super::walk::{chunk_bytes, walk};
 use crate::lanes::{Lanes, ROW_BYTES};
 use crate::multiply::packing::ByteSlab;
 use crate::multiply::{STRIP, Strip};
@@ -32,7 +32,7 @@ pub unsafe fn multiply_plainly<L: Lanes>(strip: &Strip<'_>, products: &mut [[f32
     let mut decoded = [MaybeUninit::uninit(); _];
     walk::<L>(strip, products, |chunk, passing| {
         decode(chunk, &mut decoded);
-        for first in parts::<L>() {
+        for first in passing.parts::<L>() {
             let held =
                 [0, L::HELD - 1].map(|vector| decoded[first / L::ROWS + vector].assume_init());
             let add = |inputs, sums: &mut [[L; 2]]| add(coding, &held, inputs, sums);
@@ -53,11 +53,19 @@ unsafe fn in_format<L: Lanes, F: Format>(strip: &Strip<'_>, products: &mut [[f32
                 products,
                 #[inline(always)]
                 |chunk, passing| {
-                    for first in parts::<L>() {
-                        passing.prefetch::<L>(const { chunk_bytes(F::FORMAT) });
+                    for first in passing.parts::<L>() {
+                        passing.prefetch::<L>(
+                            chunk.source(first),
+                            0,
+                            const { chunk_bytes(F::FORMAT) },
+                        );
                         let mut held = [F::decode::<L>(chunk.source(first)); 2];
                         if L::HELD == 2 {
-                            passing.prefetch::<L>(const { chunk_bytes(F::FORMAT) });
+                            passing.prefetch::<L>(
+                                chunk.source(first + L::ROWS),
+                                0,
+                                const { chunk_bytes(F::FORMAT) },
+                            );
                             held[1] = F::decode(chunk.source(first + L::ROWS));
                         }
                         passing.pass::<L, TOGETHER>(

@@ -15,6 +15,7 @@ mod bf16;
 mod floats;
 mod formats;
 mod int8;
+mod passing;
 mod scales;
 mod walk;
 

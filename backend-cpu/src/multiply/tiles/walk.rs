@@ -1,4 +1,4 @@
-//! What all tile kernels share: the way through a strip, the partial sums, and prefetching.
+//! What all tile kernels share: the way through a strip.
 //!
 //! # Safety
 //!
@@ -9,12 +9,13 @@ use std::array::from_fn;
 use std::mem::MaybeUninit;
 
 use moeity_core::WeightFormat;
-use moeity_core::ops::{Address, SCALE_GROUP};
+use moeity_core::ops::SCALE_GROUP;
 
 use super::TILE;
+use super::passing::{Passing, Sums};
 use super::scales::{self, GROUPS, RowScales};
-use crate::lanes::{LANES, Lanes, ROW_BYTES};
-use crate::multiply::packing::{CHUNK, SLAB_BYTES};
+use crate::lanes::{LANES, Lanes};
+use crate::multiply::packing::CHUNK;
 use crate::multiply::{PANEL_ROWS, STRIP, Strip};
 use crate::simd::{LINE, Simd};
 
@@ -23,13 +24,6 @@ const CHUNK_BYTES: usize = 2 * CHUNK;
 
 /// Weight rows from those in use to those that are prefetched. With one tile, its last row comes late.
 const AHEAD: usize = 2 * TILE;
-
-/// One input row's partial sums with a tile.
-#[derive(Clone, Copy)]
-#[repr(align(64))]
-struct Sums([[f32; LANES]; TILE]);
-
-static ZEROS: Sums = Sums([[0.0; _]; _]);
 
 /// A chunk of each row of a tile.
 pub struct Chunk {
@@ -106,97 +100,10 @@ impl Source<'_> {
     }
 }
 
-/// The input rows on their way past a tile.
-pub struct Passing {
-    inputs: Address,
-    tokens: usize,
-    sums: *mut Sums,
-    /// The next weights to ask memory for.
-    ahead: Address,
-    row_step: usize,
-}
-
-impl Passing {
-    /// Prefetches as much as one vector's `bytes` of each row. The hardware finds no stream in a
-    /// tile's short rows, so this runs through the matrix in order.
-    #[inline(always)]
-    pub unsafe fn prefetch<L: Lanes>(&mut self, bytes: usize) {
-        for _ in 0..self.row_step {
-            for line in 0..(L::ROWS * bytes).div_ceil(LINE) {
-                L::simd().prefetch(self.ahead.offset(line * LINE).pointer());
-            }
-            self.ahead = self.ahead.offset(L::ROWS * bytes);
-        }
-    }
-
-    /// Takes every input row's slab `index`, of `bytes`, past the tile's rows from `first` on. `add`
-    /// gets the inputs of `N` rows or of one, and each one's partial sums for [`Lanes::HELD`] vectors.
-    #[inline(always)]
-    pub unsafe fn pass<L: Lanes, const N: usize>(
-        &mut self,
-        (index, bytes): (usize, usize),
-        first: usize,
-        add: impl Fn(*const u8, &mut [[L; 2]]),
-    ) {
-        let inputs = self.inputs.offset(index * self.tokens * bytes).pointer::<u8>().cast_const();
-        let (from, step) =
-            if index == 0 { (&raw const ZEROS, 0) } else { (self.sums.cast_const(), 1) };
-        let mut token = 0;
-        macro_rules! rows {
-            ($count:expr) => {
-                while self.tokens - token >= $count {
-                    let place = |sums: *const Sums| sums.byte_add(first * ROW_BYTES).cast::<L>();
-                    let mut sums = [[L::splat(0); 2]; N];
-                    for (row, sums) in sums[..$count].iter_mut().enumerate() {
-                        for (vector, sum) in sums[..L::HELD].iter_mut().enumerate() {
-                            *sum = place(from.add((token + row) * step)).add(vector).read();
-                        }
-                    }
-                    add(inputs.add(token * bytes), &mut sums[..$count]);
-                    for (row, sums) in sums[..$count].iter().enumerate() {
-                        for (vector, &sum) in sums[..L::HELD].iter().enumerate() {
-                            place(self.sums.add(token + row)).cast_mut().add(vector).write(sum);
-                        }
-                    }
-                    token += $count;
-                }
-            };
-        }
-        rows!(N);
-        if N > 1 {
-            rows!(1);
-        }
-    }
-}
-
-/// Adds to `sums` the products of a slab of eight `steps` with as many input rows, by `add`.
-#[inline(always)]
-pub unsafe fn add_steps<L: Lanes>(
-    steps: &[[L; 8]; 2],
-    inputs: *const u8,
-    sums: &mut [[L; 2]],
-    add: impl Fn(L, L, L) -> L,
-) {
-    for step in 0..8 {
-        for (row, sums) in sums.iter_mut().enumerate() {
-            let input = L::repeated(inputs.add(row * SLAB_BYTES + step * ROW_BYTES));
-            for (sum, steps) in sums[..L::HELD].iter_mut().zip(steps) {
-                *sum = add(steps[step], input, *sum);
-            }
-        }
-    }
-}
-
 /// The bytes that a chunk of one row takes.
 #[inline(always)]
 pub const fn chunk_bytes(format: WeightFormat) -> usize {
     CHUNK / format.block_values() * format.block_bytes()
-}
-
-/// The first row of each part of a tile whose slab fills the registers.
-#[inline(always)]
-pub fn parts<L: Lanes>() -> impl Iterator<Item = usize> {
-    (0..TILE / (L::ROWS * L::HELD)).map(|part| part * L::ROWS * L::HELD)
 }
 
 /// Calls `add` for each chunk of each tile, and folds the sums into `products`.
@@ -216,20 +123,33 @@ pub unsafe fn walk<L: Lanes>(
     let mut padded = MaybeUninit::<[[u8; CHUNK_BYTES]; TILE]>::uninit();
     let mut padded = (last_bytes > 0).then(|| padded.write([[0; _]; _]));
 
-    let (sums, row_step) = (sums.as_mut_ptr().cast(), kind.row_step);
+    let (sums, row_step) = (sums.as_mut_ptr().cast::<Sums>(), kind.row_step);
     let (inputs, tokens, outputs) = (strip.inputs, strip.tokens, &strip.outputs);
-    let mut passing = Passing { inputs, tokens, sums, ahead: Address(0), row_step };
-    let start = entry.codes.row(kind.stored_row(outputs.start));
-    for line in 0..(AHEAD * row_step * bytes_of(strip.cols)).div_ceil(LINE) {
-        L::simd().prefetch(start.offset(line * LINE).pointer());
+
+    // A wide strip has few input rows. A tile's rows then lie far apart, so that each continues a
+    // stream, of which the hardware keeps more lines on their way than a core's own prefetches can.
+    let has_streams = outputs.len() > STRIP && kind.scale_type.is_none();
+    let height = if has_streams { TILE / 2 } else { TILE };
+    let tiles = outputs.len().div_ceil(height);
+    let (gap, step) = if has_streams { (tiles, 1) } else { (1, TILE) };
+    let mut passing = Passing { inputs, tokens, sums, height, ahead: None, row_step };
+    if !has_streams {
+        let start = entry.codes.row(kind.stored_row(outputs.start));
+        for line in 0..(AHEAD * row_step * bytes_of(strip.cols)).div_ceil(LINE) {
+            L::simd().prefetch(start.offset(line * LINE).pointer());
+        }
     }
-    for column in (0..outputs.len()).step_by(TILE) {
+    for token in 0..tokens {
+        sums.add(token).write(Sums([[0.0; _]; _]));
+    }
+    for column in (0..tiles).map(|tile| tile * step) {
         let first = outputs.start + column;
         // Rows past the last repeat it.
-        let rows: [_; TILE] = from_fn(|row| kind.stored_row((first + row).min(outputs.end - 1)));
+        let rows: [_; TILE] =
+            from_fn(|row| kind.stored_row((first + row * gap).min(outputs.end - 1)));
         let starts = rows.map(|row| entry.codes.row(row).pointer::<u8>().cast_const());
         let mut chunk = Chunk { rows: starts, offset: 0, scales: [std::ptr::null(); _], index: 0 };
-        passing.ahead = entry.codes.row(kind.stored_row(first + AHEAD));
+        passing.ahead = (!has_streams).then(|| entry.codes.row(kind.stored_row(first + AHEAD)));
         for index in 0..chunks {
             (chunk.index, chunk.offset) = (index, index * chunk_bytes);
             if let Some(scales) = scales.as_mut().filter(|_| (index * LANES).is_multiple_of(GROUPS))
@@ -245,11 +165,17 @@ pub unsafe fn walk<L: Lanes>(
             }
             add(&chunk, &mut passing);
         }
-        for (token, products) in
-            products[column / STRIP * tokens..][..tokens].iter_mut().enumerate()
-        {
-            let totals = L::fold_rows(&(*passing.sums.add(token)).0);
-            products[column % STRIP..][..TILE].copy_from_slice(&totals);
+        for token in 0..tokens {
+            let totals = L::fold_rows(&(*sums.add(token)).0);
+            sums.add(token).write(Sums([[0.0; _]; _]));
+            let run = |column: usize| column / STRIP * tokens + token;
+            if has_streams {
+                for (row, &total) in totals[..TILE / 2].iter().enumerate() {
+                    products[run(column + row * gap)][(column + row * gap) % STRIP] = total;
+                }
+            } else {
+                products[run(column)][column % STRIP..][..TILE].copy_from_slice(&totals);
+            }
         }
     }
 }
