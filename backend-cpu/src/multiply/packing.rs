@@ -193,11 +193,8 @@ impl Packed {
                 }
             }
             Packing::Bytes(coding) => {
-                let to = &mut *self.slab(row, chunk, size_of::<ByteSlab>()).pointer::<ByteSlab>();
-                for (lane, group) in groups.iter().enumerate() {
-                    one_at_a_time();
-                    quantize(coding, group, to, lane);
-                }
+                let to = self.slab(row, chunk, size_of::<ByteSlab>());
+                quantize(coding, groups, &mut *to.pointer());
             }
         }
     }
@@ -216,22 +213,48 @@ fn ordered<T: Copy>(coding: Coding, group: [T; SCALE_GROUP]) -> [T; SCALE_GROUP]
 }
 
 #[inline(always)]
-fn quantize(coding: Coding, group: &[f32; SCALE_GROUP], to: &mut ByteSlab, lane: usize) {
+fn quantize(coding: Coding, groups: &[[f32; SCALE_GROUP]], to: &mut ByteSlab) {
     // As integers, so that a NaN is the largest.
-    let largest = group.iter().fold(0, |largest, value| value.abs().to_bits().max(largest));
-    let (scale, inverse) = int8_scale(f32::from_bits(largest));
-    let (mut codes, mut sums) = ([0_i8; SCALE_GROUP], [0_i32; 2]);
-    for (index, value) in group.iter().enumerate() {
-        codes[index] = (value * inverse + ROUNDER).to_bits() as i8;
-        sums[index / 16] += i32::from(codes[index]);
+    let mut largest = [0; LANES];
+    for (largest, group) in largest.iter_mut().zip(groups) {
+        one_at_a_time();
+        *largest = group.iter().fold(0, |largest, value| value.abs().to_bits().max(largest));
     }
-    for (step, codes) in to.codes.iter_mut().zip(ordered(coding, codes).as_chunks::<4>().0) {
-        step[lane] = u32::from_le_bytes(codes.map(|code| code as u8));
+    let mut inverses = [0.0; LANES];
+    for lane in 0..LANES {
+        (to.scales[lane], inverses[lane]) = int8_scale(f32::from_bits(largest[lane]));
     }
-    let (total, correction) = (sums[0] + sums[1], |sum| (-i32::from(coding.offset) * sum) as u32);
-    to.scales[lane] = scale;
-    [to.corrections[0][lane], to.corrections[1][lane]] = match coding.has_halves {
-        true => sums.map(correction),
-        false => [correction(total), (-total as f32 * scale).to_bits()],
-    };
+
+    let mut codes = [[0_u8; SCALE_GROUP]; LANES];
+    for ((codes, group), inverse) in codes.iter_mut().zip(groups).zip(inverses) {
+        one_at_a_time();
+        for (code, value) in codes.iter_mut().zip(group) {
+            *code = (value * inverse + ROUNDER).to_bits() as u8;
+        }
+    }
+    if coding.is_shuffled {
+        codes.iter_mut().for_each(|codes| *codes = ordered(coding, *codes));
+    }
+    for (lane, codes) in codes.iter().enumerate() {
+        for (step, codes) in to.codes.iter_mut().zip(codes.as_chunks().0) {
+            one_at_a_time();
+            step[lane] = u32::from_le_bytes(*codes);
+        }
+    }
+
+    let mut sums = [[0_i32; LANES]; 2];
+    for (index, step) in to.codes.iter().enumerate() {
+        for (sum, &word) in sums[index / 4].iter_mut().zip(step) {
+            let byte = |index: u32| (word << (8 * index)) as i32 >> 24;
+            *sum += byte(0) + byte(1) + byte(2) + byte(3);
+        }
+    }
+    let correction = |sum: i32| (-i32::from(coding.offset) * sum) as u32;
+    for (lane, (first, second)) in sums[0].into_iter().zip(sums[1]).enumerate() {
+        let total = first + second;
+        [to.corrections[0][lane], to.corrections[1][lane]] = match coding.has_halves {
+            true => [correction(first), correction(second)],
+            false => [correction(total), (-total as f32 * to.scales[lane]).to_bits()],
+        };
+    }
 }

@@ -258,14 +258,15 @@ pub fn model_shapes(context: &Context) -> Checked {
 
 /// A row has the same bits alone, among a few, and among more than a tile or a panel takes.
 pub fn any_batch(context: &Context) -> Checked {
-    const ROWS: usize = 70;
-    let cases = all_products(context).map(|(format, precision)| {
-        Experts::new(format, precision, &[ROWS], [290, 100], context.seed)
+    // The second has enough outputs for a CPU to take few rows another way.
+    let cases = all_products(context).flat_map(|(format, precision)| {
+        let new = |(rows, sizes)| Experts::new(format, precision, &[rows], sizes, context.seed);
+        [(70, [250, 20]), (9, [1200, 8])].map(new)
     });
     each(cases, |experts| {
-        let job = experts.job_for(context, Content::Random);
+        let (job, rows) = (experts.job_for(context, Content::Random), experts.counts[0]);
         let all = context.device.run(&job)?;
-        each([ROWS - 1..ROWS, 3..6, 40..57], |some| {
+        each([rows - 1..rows, 3..6, 1..rows / 4 + 1], |some| {
             let word =
                 |value: usize| Tensor::from_integers((DType::I32, 1, 1), |_, _| value as i64);
             let job =
