@@ -23,8 +23,11 @@ TOKENIZER = ["tokenizer.json", "tokenizer_config.json"]
 LAYER, TOP_K = 12, 8
 # Together they have every type that moeity runs.
 MIXES = ["Q4_K_M", "Q5_K_S", "Q4_0", "Q8_0", "IQ4_NL", "IQ4_XS", "MXFP4_MOE"]
-# Beside ggml on weights that it has expanded, and beside its own int8 products, which round too.
-LIMITS = {"f32": (1e-4, 4e-2), "bf16": (1e-2, 4e-2), "int8": (3e-2, 5e-2)}
+# Beside ggml in f32, on weights that it has expanded.
+LIMITS = {"f32": 1e-4, "bf16": 1e-2, "int8": 3e-2}
+# Beside its quantised products. For K types they round 256 activations to int8 by one scale, which
+# puts them 5e-2 from its own f32.
+ROUNDED_LIMIT = 1e-1
 GGML_F32 = 0
 
 Array = NDArray[Any]
@@ -151,12 +154,12 @@ def main(moeity: Path, llama: Path, converter: Path, work: Path) -> None:
         # The embedding is most of the file, and Q8_0 is the quickest to make.
         run(llama / "bin/llama-quantize", "--token-embedding-type", "q8_0", whole, path, mix, "2")
         (ids, exact), (_, rounded) = (ggml.block(path, hidden, it) for it in [True, False])
-        for precision, limits in LIMITS.items():
+        for precision, limit in LIMITS.items():
             found, types = ours(path, precision)
             errors = [worst(found["output"], theirs) for theirs in [exact, rounded]]
             print(f"{mix} {types} {precision}: {errors[0]:.1e}, {errors[1]:.1e}", flush=True)
             assert (np.sort(found["ids"]) == np.sort(ids)).all()
-            assert all(error < limit for error, limit in zip(errors, limits, strict=True))
+            assert errors[0] < limit and errors[1] < ROUNDED_LIMIT
             formats |= set(types)
     assert len(formats) == 8, formats
 

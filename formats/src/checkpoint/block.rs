@@ -30,7 +30,8 @@ pub(crate) fn load(
 
     let bias_name = router.strip_suffix("weight").unwrap_or(&router).to_owned() + "bias";
     let router = module.reader.shards.floats(&router, &[logits, hidden])?;
-    let selection_bias = config.has_bias.then(|| module.selection_bias(logits)).transpose()?;
+    let selection_bias =
+        config.has_bias.then(|| module.selection_bias(&base, logits)).transpose()?;
     let shards = &mut module.reader.shards;
     let router_bias = module.traits.has_biases || shards.is_unread(&bias_name);
     let router_bias = router_bias.then(|| shards.floats(&bias_name, &[logits])).transpose()?;
@@ -50,8 +51,12 @@ pub(crate) fn load(
         shared_activation,
         shared_gate,
     };
-    let prefixes = [Some(&module.prefix), shared.as_ref().map(|(name, _)| name)];
-    let unread = prefixes.into_iter().flatten().flat_map(|it| module.reader.shards.unread(it));
+    let mut prefixes = match module.prefix == base {
+        true => vec![base.clone() + "experts.", base + "gate."],
+        false => vec![module.prefix],
+    };
+    prefixes.extend(shared.map(|(name, _)| name));
+    let unread = prefixes.iter().flat_map(|it| module.reader.shards.unread(it));
     let unused = unread.filter(|name| !names::IGNORED.iter().any(|it| name.ends_with(it))).min();
     Ok((block, unused.cloned()))
 }
@@ -130,9 +135,10 @@ struct Module<'a> {
 }
 
 impl Module<'_> {
-    fn selection_bias(&mut self, logits: usize) -> Result<Tensor> {
+    fn selection_bias(&mut self, layer: &str, logits: usize) -> Result<Tensor> {
         let (shards, usual) = (&mut self.reader.shards, names::SELECTION_BIASES[0]);
         let name = shards.first(&self.prefix, &names::SELECTION_BIASES);
+        let name = name.or_else(|| shards.first(layer, &[names::BIAS_IN_LAYER]));
         let name = name.unwrap_or_else(|| self.prefix.clone() + usual);
         // Ernie's is a row.
         let shape = if shards.outline(&name)?.1.len() == 2 { &[1, logits][..] } else { &[logits] };
@@ -168,14 +174,18 @@ impl Module<'_> {
         Ok(self.checked(prefix, expert)?.remove(0))
     }
 
-    /// The names that the projections under `prefix` have: by the up projection, or else by another.
+    /// The names that the projections under `prefix` have, also if one of them is missing.
     fn projections(
         &self,
         prefix: &str,
     ) -> Option<(Option<&'static str>, &'static str, &'static str)> {
         let has = |name: &str| codes_of(&self.reader.shards, &format!("{prefix}{name}")).is_some();
-        let by_up = names::PROJECTIONS.into_iter().find(|(_, up, _)| has(up));
-        by_up.or_else(|| names::PROJECTIONS.into_iter().find(|(_, _, down)| has(down)))
+        let mut all = names::PROJECTIONS.into_iter();
+        let by_both = all.clone().find(|(gate, up, _)| has(up) && gate.is_none_or(has));
+        let by_up = by_both.or_else(|| all.clone().find(|(_, up, _)| has(up)));
+        // A stack is usually fused.
+        let is_stack = prefix.ends_with(".experts.");
+        by_up.or_else(|| all.find(|(gate, _, down)| has(down) && gate.is_none() == is_stack))
     }
 
     /// One expert, or a `stack` of them.
@@ -191,7 +201,9 @@ impl Module<'_> {
         let (gate, fused, rows) = match gate {
             _ if !is_gated => (None, Gate::Absent, width),
             Some(_) => (gate, Gate::Absent, width),
-            None if *is_interleaved => (None, Gate::EvenRows, width.saturating_mul(2)),
+            None if *is_interleaved || up == names::INTERLEAVED => {
+                (None, Gate::EvenRows, width.saturating_mul(2))
+            }
             None => (None, Gate::FirstHalf, width.saturating_mul(2)),
         };
         let mut ends_with = |projection, shape: [usize; 2]| {

@@ -57,7 +57,9 @@ impl<'a> Reader<'a> {
 
     pub fn matrices(&mut self, wanted: &Wanted<'_>) -> Result<Vec<Matrix>> {
         let (projection, [rows, cols]) = (wanted.projection, wanted.shape);
-        let name = codes_of(&self.shards, projection).unwrap_or(format!("{projection}.weight"));
+        let usual =
+            || format!("{projection}{}", if wanted.stack.is_some() { "" } else { CODES[0] });
+        let name = codes_of(&self.shards, projection).unwrap_or_else(usual);
         if name.ends_with(".qweight") {
             return Err(self.error(format!("`{name}` is GPTQ or AWQ, which cannot be run")));
         }

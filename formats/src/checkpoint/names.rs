@@ -15,9 +15,9 @@ pub const MODELS: [&str; 10] = [
     "language_model.backbone.",
 ];
 
-/// After `layers.N.`.
-pub const BLOCKS: [&str; 6] =
-    ["mlp.", "block_sparse_moe.", "feed_forward.", "mixer.", "ffn.", "moe."];
+/// After `layers.N.`. Mistral's own names have no block.
+pub const BLOCKS: [&str; 7] =
+    ["mlp.", "block_sparse_moe.", "feed_forward.", "mixer.", "ffn.", "moe.", ""];
 
 // The rest follow the block's name.
 
@@ -45,6 +45,9 @@ pub const SELECTION_BIASES: [&str; 11] = [
     "gate.bias",
 ];
 
+/// Kolibri keeps its selection bias beside the block, in the layer.
+pub const BIAS_IN_LAYER: &str = "moe.router.expert_bias";
+
 /// Some models keep it beside the block, in the layer.
 pub const SHARED_EXPERTS: [&str; 4] =
     ["shared_experts.", "shared_expert.", "shared_mlp.", "share_expert."];
@@ -53,14 +56,19 @@ pub const SHARED_GATE: &str = "shared_expert_gate.weight";
 
 /// The gate, up and down projections of an expert or of all. Without a name of its own, the gate
 /// is in the up projection.
-pub const PROJECTIONS: [(Option<&str>, &str, &str); 6] = [
+pub const PROJECTIONS: [(Option<&str>, &str, &str); 8] = [
     (Some("gate_proj"), "up_proj", "down_proj"),
+    (Some("linear_gate"), "up_proj", "down_proj"),
     (Some("w1"), "w3", "w2"),
     (Some("fc1"), "fc3", "fc2"),
     (None, "gate_up_proj", "down_proj"),
     (None, "input_linear", "output_linear"),
     (None, "fc1", "fc2"),
+    (None, INTERLEAVED, "w2_weight"),
 ];
+
+/// Inkling publishes its gate as the even rows of this, and transformers saves it either way.
+pub const INTERLEAVED: &str = "w13_weight";
 
 /// Endings of tensors that do not change the result, most because activations stay unquantised.
 pub const IGNORED: [&str; 6] = [
