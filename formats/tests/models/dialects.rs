@@ -152,12 +152,12 @@ fn the_first_releases_reader_gives_no_block_that_its_callers_would_run_wrongly()
         assert_refused(Checkpoint::open(data(&format!("experts/{case}"))), "`Model`");
     }
     let [_, mut model] = models("tensor");
-    Checkpoint::open(&model.save()).unwrap().block(1).unwrap();
+    Checkpoint::open(model.save().path()).unwrap().block(1).unwrap();
     for id in 0..2 {
         model =
             model.with(&format!("{BLOCK}experts.{id}.up_proj.bias"), Raw::zeros(Dtype::F32, &[64]));
     }
-    assert_refused(Checkpoint::open(&model.save()).unwrap().block(1), "has biases");
+    assert_refused(Checkpoint::open(model.save().path()).unwrap().block(1), "has biases");
     model.block().unwrap();
 }
 
@@ -165,7 +165,7 @@ fn the_first_releases_reader_gives_no_block_that_its_callers_would_run_wrongly()
 fn a_config_says_whether_its_model_is_in_f16() {
     let is_f16 = |key, dtype: &str| {
         let [model, _] = models("tensor");
-        Model::open(&model.set(key, dtype.into()).save()).unwrap().is_f16()
+        Model::open(model.set(key, dtype.into()).save().path()).unwrap().is_f16()
     };
     assert!(is_f16("dtype", "float16") && is_f16("torch_dtype", "float16"));
     assert!(!is_f16("dtype", "bfloat16"));
