@@ -132,7 +132,7 @@ impl Users {
             _ => None,
         };
         let reason = "was in use when this process was forked; make a new one here";
-        let joined = self.0.try_update(AcqRel, Acquire, join);
+        let joined = self.0.fetch_update(AcqRel, Acquire, join);
         joined.map(|_| Stay(self)).map_err(|_| Error::invalid(argument, reason))
     }
 }

@@ -57,7 +57,11 @@ pub(crate) fn load(
     };
     prefixes.extend(shared.map(|(name, _)| name));
     let unread = prefixes.iter().flat_map(|it| module.reader.shards.unread(it));
-    let unused = unread.filter(|name| !names::IGNORED.iter().any(|it| name.ends_with(it))).min();
+    let is_needless = |name: &str| {
+        names::IGNORED.iter().any(|it| name.ends_with(it))
+            || has_empty_shared(config) && name.contains(".shared_expert")
+    };
+    let unused = unread.filter(|name| !is_needless(name)).min();
     Ok((block, unused.cloned()))
 }
 
@@ -82,6 +86,11 @@ fn find_router(shards: &Shards<'_>, layer: usize) -> Result<(String, String, Str
     Err(Error::input(shards.model(), reason))
 }
 
+/// transformers saves a shared expert of no width as empty tensors, with its gate.
+fn has_empty_shared(config: &ModelConfig) -> bool {
+    matches!(config.keys.count(&["shared_expert_intermediate_size"]), Ok(Some(0)))
+}
+
 /// The shared expert's prefix, and its intermediate size if the config settles that.
 fn find_shared(
     config: &ModelConfig,
@@ -104,7 +113,7 @@ fn find_shared(
             Some(config.expert_width()?.saturating_mul(count))
         }
         "granitemoe" | "mixtral" | "olmoe" | "qwen3_moe" => Some(0),
-        _ => None,
+        _ => has_empty_shared(config).then_some(0),
     };
     let is_stated = |key| matches!(keys.count(&[key]), Ok(Some(1..)));
     let is_needed = width.map_or_else(
@@ -114,7 +123,6 @@ fn find_shared(
     let refuse =
         |reason: &str| Err(Error::input(shards.model(), format!("layer {layer} {reason}")));
     match found {
-        // transformers saves a shared expert of no width as empty tensors.
         Some(prefix) if width == Some(0) && prefix.ends_with("shared_experts.") => {
             refuse("has shared experts, but its config gives none")
         }

@@ -11,7 +11,7 @@ use crate::json::Object;
 
 /// The largest vocabularies take about 20 MB.
 const MAX_BYTES: usize = 256 << 20;
-/// Of keys, and of tensors.
+/// Of keys, of tensors, and of the items in lists that are kept.
 const MAX_ENTRIES: u64 = 1 << 20;
 /// Longer strings and lists belong to the tokenizer, and are skipped.
 const MAX_KEPT: u64 = 4096;
@@ -41,7 +41,7 @@ impl Header {
             let what = impostor(file).unwrap_or("does not start with \"GGUF\"");
             return Err(format!("{what}; a GGUF file is needed"));
         };
-        let (mut cursor, limit) = (Cursor(rest), rest.len() + 4);
+        let (mut cursor, limit) = (Cursor { rest, items: 0 }, rest.len() + 4);
         let (tensors, keys) = cursor.counts()?;
         let cut = |what: String| match file.len() {
             size if size > MAX_BYTES => format!("is damaged: {what} ends beyond 256 MiB"),
@@ -78,7 +78,7 @@ impl Header {
                 _ => return Err(format!("`general.alignment` is {value}, not a power of two")),
             },
         };
-        let data = (limit - cursor.0.len()).next_multiple_of(alignment);
+        let data = (limit - cursor.rest.len()).next_multiple_of(alignment);
         let mut tensors = HashMap::new();
         for (name, listed) in listed {
             let entry = listed.locate(data, alignment, file.len(), &name)?;
@@ -138,7 +138,11 @@ enum Fault {
     Bad(Reason),
 }
 
-struct Cursor<'a>(&'a [u8]);
+struct Cursor<'a> {
+    rest: &'a [u8],
+    /// Of all the lists that have been kept.
+    items: u64,
+}
 
 impl<'a> Cursor<'a> {
     /// Checks the version, and returns the numbers of tensors and of keys.
@@ -198,13 +202,19 @@ impl<'a> Cursor<'a> {
         let (kind, count) = (self.u32()?, self.u64()?);
         match kind {
             ARRAY => Err(Fault::Bad("is a list of lists, which ggml refuses too".to_owned())),
-            _ if count > self.0.len() as u64 => Err(Fault::Ends),
+            _ if count > self.rest.len() as u64 => Err(Fault::Ends),
             STRING => (0..count).try_for_each(|_| self.string().map(drop)).map(|()| Value::Null),
-            _ if count <= MAX_KEPT => (0..count).map(|_| self.value(kind)).collect(),
+            _ if count <= MAX_KEPT => {
+                self.items += count;
+                if self.items > MAX_ENTRIES {
+                    return Err(Fault::Bad(format!("brings the lists past {MAX_ENTRIES} items")));
+                }
+                (0..count).map(|_| self.value(kind)).collect()
+            }
             _ => {
-                let before = self.0.len();
+                let before = self.rest.len();
                 self.value(kind)?;
-                self.take((count - 1) * (before - self.0.len()) as u64).map(|_| Value::Null)
+                self.take((count - 1) * (before - self.rest.len()) as u64).map(|_| Value::Null)
             }
         }
     }
@@ -236,6 +246,6 @@ impl<'a> Cursor<'a> {
 
     fn take(&mut self, length: u64) -> Result<&'a [u8], Fault> {
         let length = usize::try_from(length).map_err(|_| Fault::Ends)?;
-        self.0.split_off(..length).ok_or(Fault::Ends)
+        self.rest.split_off(..length).ok_or(Fault::Ends)
     }
 }

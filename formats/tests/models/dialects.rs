@@ -170,3 +170,17 @@ fn a_config_says_whether_its_model_is_in_f16() {
     assert!(is_f16("dtype", "float16") && is_f16("torch_dtype", "float16"));
     assert!(!is_f16("dtype", "bfloat16"));
 }
+
+#[test]
+fn a_shared_expert_of_no_width_is_none() {
+    for model_type in ["qwen2_moe", "qwen3_next"] {
+        let model = Draft::of("qwen3_next").set("model_type", model_type.into());
+        let mut model = model.set("shared_expert_intermediate_size", 0.into());
+        for (name, shape) in [("gate", [0, 96]), ("up", [0, 96]), ("down", [96, 0])] {
+            let name = format!("{BLOCK}shared_expert.{name}_proj.weight");
+            model = model.with(&name, Raw::zeros(Dtype::BF16, &shape));
+        }
+        let block = model.block().unwrap();
+        assert!(block.shared.is_none() && block.shared_gate.is_none());
+    }
+}

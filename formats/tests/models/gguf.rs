@@ -218,3 +218,14 @@ fn a_damaged_header_is_refused_by_its_cause() {
         assert_refused(block_of(&bytes), cause);
     }
 }
+
+#[test]
+fn short_lists_cannot_add_up_to_a_huge_header() {
+    let mut bytes = [&b"GGUF"[..], &3_u32.to_le_bytes(), &[0; 8], &300_u64.to_le_bytes()].concat();
+    for key in 0..300 {
+        bytes.extend([&4_u64.to_le_bytes()[..], format!("k{key:03}").as_bytes()].concat());
+        // A list of 4,096 u8.
+        bytes.extend([&[9, 0, 0, 0, 0, 0, 0, 0][..], &4096_u64.to_le_bytes(), &[0; 4096]].concat());
+    }
+    assert_refused(block_of(&bytes), "`k256` brings the lists past 1048576 items");
+}

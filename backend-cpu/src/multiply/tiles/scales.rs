@@ -71,10 +71,9 @@ impl RowScales {
                 rows::widen(simd, from.offset(first * dtype.size()), dtype, scales);
             }
             (_, dtype) => spread(scales, first, each, |index| match dtype {
-                Some(DType::U8) | None => match from.offset(index).pointer::<u8>().read() {
-                    u8::MAX => f32::NAN,
-                    exponent => power_of_two(exponent, 0),
-                },
+                Some(DType::U8) | None => {
+                    power_of_two(from.offset(index).pointer::<u8>().read(), 0)
+                }
                 Some(dtype) => rows::float(from, dtype, index),
             }),
         }
@@ -127,15 +126,14 @@ fn spread<T: Copy>(groups: &mut [T], first: usize, each: usize, value: impl Fn(u
     }
 }
 
-/// 2^(exponent − 127 − less), for `less` up to 1.
+/// A UE8M0, which is 2^(exponent − 127) or NaN, halved `less` times: 0 or 1.
 #[inline(always)]
 fn power_of_two(exponent: u8, less: u32) -> f32 {
-    let exponent = u32::from(exponent);
-    f32::from_bits(if exponent > less {
-        (exponent - less) << 23
-    } else {
-        1 << (22 + exponent - less)
-    })
+    match u32::from(exponent) {
+        255 => f32::NAN,
+        exponent if exponent > less => f32::from_bits((exponent - less) << 23),
+        subnormal => f32::from_bits(1 << (22 + subnormal - less)),
+    }
 }
 
 #[inline(always)]
