@@ -78,7 +78,7 @@ class Data:
         start = index % (len(self.pool) // tokens) * tokens
         return slice(start, start + tokens)
 
-    def check(self, tokens: int, form: Format) -> Callable[[Outputs], None]:
+    def check(self, tokens: int, form: Format = BF16) -> Callable[[Outputs], None]:
         batch = self.batch(CHECKED, tokens)
         x, ids, shares = self.pool[batch].float(), self.ids[batch], self.shares[batch]
         expected, (gate_up, down) = torch.zeros_like(x), self.stored(form).values()
