@@ -12,7 +12,11 @@ macro_rules! files {
 
 const FILES: &[(&str, &str)] = files![
     "arch/amd.h",
+    "arch/amd_matrix.h",
+    "arch/fragments.h",
+    "arch/matrix.h",
     "arch/nvidia.h",
+    "arch/nvidia_matrix.h",
     "arch/target.h",
     "arch/types.h",
     "common/access.h",

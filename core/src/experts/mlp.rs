@@ -165,7 +165,7 @@ impl<'w> GatedMlp<'w> {
         let scratch = scratch.view_mut(DType::U8, 1, scratch_bytes(needed))?;
         let scratch = stream.scratch(Some(&scratch), needed)?;
         let table = self.table.address;
-        let call = MlpCall { shape, table, segments, gather, input, output, scratch };
+        let call = MlpCall { shape, table, segments, gather, input, scales: None, output, scratch };
         // SAFETY: the call was checked against this stream, and 'w keeps the table's weights.
         unsafe { backend.ops.gated_mlp(stream.raw, &call) }
     }

@@ -123,12 +123,27 @@ pub struct MlpCall {
     pub segments: Option<Segments>,
     /// Each row's token. Without it, `input` has the rows themselves.
     pub gather: Option<GatherCall>,
-    /// Float [M, H], or at least one token of H.
+    /// Float or FP8 [M, H], or at least one token of H.
     pub input: Matrix,
+    /// The scales of `input`, if and only if that is FP8.
+    pub scales: Option<InputScales>,
     /// Output: float [M, H]. Without `gather` it may be `input`. Rows of no expert stay as they are.
     pub output: Matrix,
     /// `mlp_scratch_bytes` of any content, on a multiple of 64.
     pub scratch: Address,
+}
+
+/// A scale for each [`GROUP`](crate::fp8::GROUP) values of an FP8 row. A value is its code times its scale, in f32.
+#[derive(Clone, Copy, Debug)]
+pub struct InputScales {
+    /// Words of 32 bits.
+    pub address: Address,
+    /// Words from one row to the next.
+    pub row_stride: usize,
+    /// Words from one of a row's words to the next.
+    pub word_stride: usize,
+    /// Whether a word holds four exponents, the low byte first, rather than one f32.
+    pub is_ue8m0: bool,
 }
 
 /// A [`Gather`](crate::Gather).

@@ -9,10 +9,6 @@
 
 namespace mo {
 
-struct alignas(16) Chunk {
-    u32 words[4];
-};
-
 template <class T>
 MO_INLINE T load(const u8* base, u64 index) { return reinterpret_cast<const T*>(base)[index]; }
 
