@@ -1,0 +1,252 @@
+// The quantised formats, which `docs/experts.md` lays out. A thread takes a group of 32 values of one row: `fetch_group`
+// loads its bytes, `unpack_group` makes a byte of each code, and `decode_eight` gives the reference's values, bit for bit.
+
+#pragma once
+
+#include "arch/matrix.h"
+#include "arch/target.h"
+#include "common/access.h"
+#include "common/math.h"
+#include "generated.h"
+
+namespace mo {
+
+constexpr u32 GROUP = 32;
+
+// One stored row, and what its scales need.
+struct CodeRow {
+    u64 codes, scales, zero_points;
+    u32 format, bytes, scale_type, scales_a_group, zero_shift;
+    float factor, divisor;
+};
+
+// In the K formats a byte serves two groups. So two threads split both, and each has a half of either.
+MO_INLINE bool splits_groups(u32 format) { return format == Q4_K || format == Q5_K || format == Q6_K; }
+
+// Loads in flight. Nothing here is looked at until the next step.
+struct Fetched {
+    // Three pieces of 16 bytes, then four single bytes or scales.
+    Chunk chunks[4];
+    // A piece is loaded from the word in which it starts, `skew` bytes earlier, and so may reach into a fifth.
+    u32 fifths[3], skew;
+};
+
+// `offset` is within the row. Bytes outside the row are not touched, and read as 0.
+MO_INLINE void fetch_piece(const CodeRow& row, u32 offset, Chunk& piece, u32& fifth) {
+    const u64 address = row.codes + offset;
+    const u32 skew = u32(address) % 4;
+    if (address % 16 == 0 && offset + 16 <= row.bytes) {
+        piece = load_streaming(reinterpret_cast<const Chunk*>(global_bytes(address)));
+    } else if (offset >= skew && offset - skew + (skew ? 20 : 16) <= row.bytes) {
+        const u32* words = reinterpret_cast<const u32*>(global_bytes(address - skew));
+        MO_UNROLL for (u32 i = 0; i < 4; ++i) piece.words[i] = load_streaming(words + i);
+        if (skew) fifth = load_streaming(words + 4);
+    } else {
+        MO_NO_UNROLL for (u32 i = 0; i < 20; ++i) {
+            const u32 at = offset - skew + i;
+            MO_UNROLL for (u32 j = 0; j < 4; ++j) piece.words[j] = pick_bytes(piece.words[j], j < 3 ? piece.words[(j + 1) % 4] : fifth, 0x4321);
+            fifth = pick_bytes(fifth, at < row.bytes ? *global_bytes(row.codes + at) : 0, 0x4321);
+        }
+    }
+}
+
+// A step covers GROUPS groups of a row. What a block's groups share is loaded with its first step, and kept.
+template <u32 GROUPS>
+MO_INLINE void fetch_group(const CodeRow& row, u32 group, Fetched& to) {
+    const u8 *codes = global_bytes(row.codes);
+    const u32 block = group / 8, within = group % 8;
+    u32(&small)[4] = to.chunks[3].words;
+    u32 first = 16 * group, second = 0, third = 0, pieces = 1;
+    const auto fetch_half = [&](u32 offset) {
+        small[0] = codes[offset];
+        small[1] = codes[offset + 1];
+    };
+    if (row.format == Q4_K || row.format == Q5_K) {
+        const bool has_fifth_bits = row.format == Q5_K;
+        second = block * (has_fifth_bits ? 176 : 144);
+        first = second + (has_fifth_bits ? 48 : 16) + 16 * within;
+        third = second + 16 + within % 2 * 16;
+        if (within < GROUPS) pieces = has_fifth_bits ? 3 : 2;
+    } else if (row.format == MXFP4) {
+        small[0] = *global_bytes(row.scales + group);
+    } else if (row.format == FP8 || row.format == INT4) {
+        const u32 index = u32(u64(group) * row.scales_a_group >> 31);
+        const u8* scales = global_bytes(row.scales);
+        if (row.scale_type == F32) small[0] = load<u32>(scales, index);
+        else if (row.scale_type == U8) small[0] = scales[index];
+        else small[0] = load<u16>(scales, index);
+        if (row.zero_points) small[1] = load<u32>(global_bytes(row.zero_points), index);
+        if (row.format == FP8) first = 32 * group, second = first + 16, pieces = 2;
+    } else if (row.format == NVFP4) {
+        const u8* scales = global_bytes(row.scales + 2 * group);
+        small[0] = scales[0];
+        small[1] = scales[first + 8 < row.bytes];
+    } else if (row.format == Q6_K) {
+        const u32 start = block * 210, scale = start + 192 + within / 2 * 4 + within % 2;
+        first = start + within / 4 * 64 + within % 2 * 16;
+        second = first + 32;
+        third = start + 128 + within / 4 * 32 + within % 2 * 16;
+        pieces = within % 4 < GROUPS ? 3 : 0;
+        if (within < GROUPS) fetch_half(start + 208);
+        small[2] = codes[scale];
+        small[3] = codes[scale + 2];
+    } else if (row.format == IQ4_XS) {
+        const u32 start = block * 136;
+        first = start + 8 + 16 * within;
+        if (within < GROUPS) fetch_half(start);
+        if (within % 4 < GROUPS) small[2] = codes[start + 2 + within / 4];
+        small[3] = codes[start + 4 + within / 2];
+    } else if (row.format == GGUF_MXFP4) {
+        small[0] = codes[17 * group];
+        first = 17 * group + 1;
+    } else {
+        const u32 start = group * (row.format == Q8_0 ? 34 : 18);
+        fetch_half(start);
+        first = start + 2, second = first + 16, pieces = row.format == Q8_0 ? 2 : 1;
+    }
+    to.skew = (u32(row.codes) + first) % 4;
+    if (pieces > 0) fetch_piece(row, first, to.chunks[0], to.fifths[0]);
+    if (pieces > 1) fetch_piece(row, second, to.chunks[1], to.fifths[1]);
+    if (pieces > 2) fetch_piece(row, third, to.chunks[2], to.fifths[2]);
+}
+
+MO_INLINE Chunk piece_of(const Fetched& fetched, u32 index) {
+    const u32* words = fetched.chunks[index].words;
+    Chunk piece;
+    MO_UNROLL for (u32 i = 0; i < 4; ++i) {
+        piece.words[i] = pick_bytes(words[i], i < 3 ? words[(i + 1) % 4] : fetched.fifths[index], 0x3210 + 0x1111 * fetched.skew);
+    }
+    return piece;
+}
+
+// A value is (byte - zero) * scale - minimum, with a scale and a minimum for each 16. In FP8 the byte is the code.
+struct Codes {
+    u32 bytes[8];
+    float zero, scales[2], minimums[2];
+};
+
+constexpr u32 NIBBLES = 0x0f0f0f0f, LOW_BITS = 0x01010101;
+
+// The bytes that a table of 16 has for a word's eight nibbles, in their order.
+MO_INLINE void look_up(u32 word, u64 low, u64 high, u32& first, u32& second) {
+    const u32 within = word & 0x77777777, which = (word >> 1 & 0x44444444) | 0x32103210;
+    const auto four = [&](u32 shift) {
+        return pick_bytes(pick_bytes(u32(low), u32(low >> 32), within >> shift),
+                          pick_bytes(u32(high), u32(high >> 32), within >> shift), which >> shift);
+    };
+    first = four(0);
+    second = four(16);
+}
+
+// 2 to the power of (exponent - 128), for E2M1's doubled values.
+MO_INLINE float halved_power(u32 exponent) { return as_f32(exponent < 2 ? 0x00200000u << exponent : (exponent - 1) << 23); }
+
+MO_INLINE float scale_from(u32 bits, u32 type) {
+    if (type == U8) return bits == 0xff ? not_a_number() : 2.0f * halved_power(bits);
+    return type == F32 ? as_f32(bits) : widen(u16(bits), type);
+}
+
+MO_INLINE void unpack_k_nibbles(const CodeRow& row, u32 within, const Fetched& fetched, const Chunk& nibbles, Codes& to) {
+    const Chunk header = piece_of(fetched, 1);
+    const u32 *h = header.words, shift = within / 2 % 2 * 16;
+    const u32 scales = (within < 4 ? h[1] & 0x3f3f3f3f : (h[3] & NIBBLES) | (h[1] >> 2 & 0x30303030)) >> shift;
+    const u32 minimums = (within < 4 ? h[2] & 0x3f3f3f3f : (h[3] >> 4 & NIBBLES) | (h[2] >> 2 & 0x30303030)) >> shift;
+    MO_UNROLL for (u32 half = 0; half < 2; ++half) {
+        to.scales[half] = f16_to_f32(u16(h[0])) * float(scales >> 8 * half & 0xff);
+        to.minimums[half] = f16_to_f32(u16(h[0] >> 16)) * float(minimums >> 8 * half & 0xff);
+    }
+    MO_UNROLL for (u32 i = 0; i < 8; ++i) to.bytes[i] = nibbles.words[i % 4] >> i / 4 * 4 & NIBBLES;
+    to.zero = 0.0f;
+    if (row.format != Q5_K) return;
+    const Chunk bits = piece_of(fetched, 2);
+    MO_UNROLL for (u32 i = 0; i < 8; ++i) to.bytes[i] |= (bits.words[i % 4] >> (within / 2 * 2 + i / 4) & LOW_BITS) << 4;
+}
+
+// Tables hold their values plus 128.
+MO_INLINE Codes unpack_group(const CodeRow& row, u32 group, const Fetched& fetched) {
+    const u32 *small = fetched.chunks[3].words, within = group % 8;
+    const Chunk first = piece_of(fetched, 0);
+    const auto half = [&] { return f16_to_f32(u16(small[0] | small[1] << 8)); };
+    Codes to = {{}, 128.0f, {}, {}};
+    const auto scale_all = [&](float scale) { to.scales[0] = to.scales[1] = scale; };
+    if (row.format == Q4_K || row.format == Q5_K) {
+        unpack_k_nibbles(row, within, fetched, first, to);
+    } else if (row.format == MXFP4 || row.format == NVFP4) {
+        MO_UNROLL for (u32 i = 0; i < 4; ++i) look_up(first.words[i], E2M1_LOW, E2M1_HIGH, to.bytes[2 * i], to.bytes[2 * i + 1]);
+        if (row.format == MXFP4) {
+            scale_all(small[0] == 0xff ? not_a_number() : halved_power(small[0]));
+        } else {
+            MO_UNROLL for (u32 i = 0; i < 2; ++i) to.scales[i] = from_e4m3(small[i], false) * row.factor;
+            if (row.divisor != 1.0f) to.scales[0] /= row.divisor, to.scales[1] /= row.divisor;
+            to.scales[0] *= 0.5f, to.scales[1] *= 0.5f;
+        }
+    } else if (row.format == FP8) {
+        const Chunk second = piece_of(fetched, 1);
+        u32 carries = 0;
+        MO_UNROLL for (u32 i = 0; i < 8; ++i) {
+            to.bytes[i] = (i < 4 ? first : second).words[i % 4];
+            carries |= (to.bytes[i] & 0x7f7f7f7f) + LOW_BITS;
+        }
+        // One NaN makes the row's sums NaN, so it may as well be the scale.
+        scale_all(carries & 0x80808080 ? not_a_number() : 256.0f * scale_from(small[0], row.scale_type));
+    } else if (row.format == INT4) {
+        MO_UNROLL for (u32 i = 0; i < 8; ++i) {
+            to.bytes[i] = pick_bytes(first.words[i / 2] & NIBBLES, first.words[i / 2] >> 4 & NIBBLES, i % 2 ? 0x7362 : 0x5140);
+        }
+        to.zero = row.zero_points ? float(small[1] >> row.zero_shift & 15) : 8.0f;
+        scale_all(scale_from(small[0], row.scale_type));
+    } else if (row.format == Q6_K) {
+        const Chunk second = piece_of(fetched, 1), pairs = piece_of(fetched, 2);
+        const u32 shift = within / 2 % 2 * 4;
+        MO_UNROLL for (u32 i = 0; i < 8; ++i) {
+            const u32 low = (i < 4 ? first : second).words[i % 4] >> shift & NIBBLES;
+            to.bytes[i] = low | (pairs.words[i % 4] >> (shift + i / 4 * 2) & 0x03030303) << 4;
+        }
+        to.zero = 32.0f;
+        MO_UNROLL for (u32 i = 0; i < 2; ++i) to.scales[i] = half() * float(i32(small[2 + i] ^ 0x80) - 0x80);
+    } else if (row.format == Q8_0) {
+        const Chunk second = piece_of(fetched, 1);
+        MO_UNROLL for (u32 i = 0; i < 8; ++i) to.bytes[i] = (i < 4 ? first : second).words[i % 4] ^ 0x80808080;
+        scale_all(half());
+    } else if (row.format == Q4_0) {
+        MO_UNROLL for (u32 i = 0; i < 8; ++i) to.bytes[i] = first.words[i % 4] >> i / 4 * 4 & NIBBLES;
+        to.zero = 8.0f;
+        scale_all(half());
+    } else {
+        const bool is_e2m1 = row.format == GGUF_MXFP4;
+        MO_UNROLL for (u32 i = 0; i < 4; ++i) {
+            u32 early, late;
+            look_up(first.words[i], is_e2m1 ? E2M1_LOW : IQ4_LOW, is_e2m1 ? E2M1_HIGH : IQ4_HIGH, early, late);
+            to.bytes[i] = pick_bytes(early, late, 0x6420);
+            to.bytes[i + 4] = pick_bytes(early, late, 0x7531);
+        }
+        float scale = is_e2m1 ? halved_power(small[0]) : half();
+        if (row.format == IQ4_XS) {
+            scale *= float(i32((small[3] >> within % 2 * 4 & 15) | (small[2] >> within % 4 * 2 & 3) << 4) - 32);
+        }
+        scale_all(scale);
+    }
+    return to;
+}
+
+template <bool IS_FP8>
+MO_INLINE Eight decode_eight(const Codes& codes, u32 eighth) {
+    // A byte in the last place of this float adds itself to it.
+    constexpr float UNIT = 8388608.0f;
+    const float scale = codes.scales[eighth / 2];
+    Eight x;
+    MO_UNROLL for (u32 i = 0; i < 8; ++i) {
+        const u32 word = codes.bytes[2 * eighth + i / 4];
+        if constexpr (IS_FP8) {
+            // Two codes at a time become f16, as 1/256 of their values.
+            const u32 high = i % 2 ? word : word << 8, pair = (high & 0x80008000) | (high >> 1 & 0x3f803f80);
+            x.values[i] = f16_to_f32(u16(pair >> i % 4 / 2 * 16)) * scale;
+        } else {
+            const float code = as_f32(pick_bytes(word, as_u32(UNIT), 0x7650 + i % 4)) - (UNIT + codes.zero);
+            x.values[i] = fused(code, scale, -codes.minimums[eighth / 2]);
+        }
+    }
+    return x;
+}
+
+}  // namespace mo
