@@ -1,13 +1,22 @@
-//! Compiles the kernel source as host C++, once for each lane count.
+//! Compiles the kernel source as host C++, once for each kind of matrix core.
 
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
-use moeity_kernels::Kernel;
+use moeity_kernels::{Kernel, Role};
 
-const PRELUDE: &str = include_str!("device/prelude.h");
+/// As `MatrixCores` names them, with their lanes.
+const CORES: [(&str, u32); 4] = [("Nvidia", 32), ("Gfx9", 64), ("Gfx11", 32), ("Gfx12", 32)];
+
+const PRELUDE: &str = concat!(
+    include_str!("device/prelude.h"),
+    "#line 1 \"matrix.h\"\n",
+    include_str!("device/matrix.h")
+);
 const TRAFFIC: &str = concat!("#line 1 \"traffic.h\"\n", include_str!("device/traffic.h"));
 const PROBES: &str = concat!("#line 1 \"probes.h\"\n", include_str!("src/tests/probes.h"));
+const MATRIX_PROBES: &str =
+    concat!("#line 1 \"matrix_probes.h\"\n", include_str!("src/tests/matrix_probes.h"));
 
 #[derive(Clone, Copy, Debug)]
 enum Sanitizer {
@@ -38,11 +47,15 @@ fn main() {
     let build = compiler(sanitizer, &out);
 
     let hooks = if matches!(sanitizer, Some(Sanitizer::Traffic)) { TRAFFIC } else { "" };
-    compile(&build, &out, "moeity_sim_kernels", &(kernels() + hooks));
+    // Any other kernel is the same on all targets with 32 lanes.
+    let tiled: Vec<_> = Kernel::ALL.iter().copied().filter(|it| it.role() == Role::Tiled).collect();
+    let sources = [Kernel::ALL, Kernel::ALL, &tiled, &tiled].map(|some| kernels(some) + hooks);
+    compile(&build, &out, "moeity_sim_kernels", &sources);
     println!("cargo::rustc-link-search=native={}", out.display());
     println!("cargo::rustc-link-lib=static=moeity_sim_kernels");
     // Only the unit tests link this one.
-    compile(&build, &out, "moeity_sim_probes", &format!("{PROBES}{hooks}"));
+    let probes = format!("{}{PROBES}{MATRIX_PROBES}{hooks}", moeity_kernels::matrix_source());
+    compile(&build, &out, "moeity_sim_probes", &CORES.map(|_| probes.clone()));
 
     if let Some(sanitizer) = sanitizer {
         println!("cargo::rustc-cfg=sanitizer=\"{name}\"");
@@ -50,17 +63,17 @@ fn main() {
     }
 }
 
-/// The source, then its entry points in the order of [`Kernel::index`].
-fn kernels() -> String {
-    let mut entries = vec![String::new(); Kernel::ALL.len()];
-    for kernel in Kernel::ALL {
+/// The source, then the entry points in the order of [`Kernel::index`], null for other kernels.
+fn kernels(kernels: &[Kernel]) -> String {
+    let mut entries = vec![String::from("nullptr"); Kernel::ALL.len()];
+    for kernel in kernels {
         entries[kernel.index()] =
             format!("mo::sim::entry<mo::{}, {}>", kernel.argument_type(), kernel.name());
     }
     format!(
-        "{}\nextern \"C\" void (*const MO_SIM_JOIN(moeity_sim_entries, MO_SIM_LANES)[])\
+        "{}\nextern \"C\" void (*const MO_SIM_JOIN(moeity_sim_entries, MO_SIM_CORES)[])\
          (mo::sim::Thread*) = {{\n{}\n}};\n",
-        moeity_kernels::source(Kernel::ALL),
+        moeity_kernels::source(kernels),
         entries.join(",\n"),
     )
 }
@@ -101,9 +114,10 @@ fn compiler(sanitizer: Option<Sanitizer>, out: &Path) -> cc::Build {
     build
 }
 
-/// Builds a static library, unless it is there already: this script runs again after any change
-/// to the crates that it depends on.
-fn compile(build: &cc::Build, out: &Path, library: &str, source: &str) {
+/// Builds a static library from a source for each of [`CORES`], unless it is there already: this
+/// script runs again after any change to the crates that it depends on.
+fn compile(build: &cc::Build, out: &Path, library: &str, sources: &[String; 4]) {
+    let source = sources.concat();
     let recipe = format!("{:?}\n{PRELUDE}\n{source}", build.get_compiler().to_command());
     let stamp = out.join(format!("{library}.recipe"));
     if fs::read_to_string(&stamp).is_ok_and(|built| built == recipe) {
@@ -112,9 +126,10 @@ fn compile(build: &cc::Build, out: &Path, library: &str, source: &str) {
     let write = |path: &Path, text: &str| fs::write(path, text).expect("OUT_DIR is writable");
     write(&stamp, "");
     let mut build = build.clone();
-    for lanes in [32, 64] {
-        let file = out.join(format!("{library}{lanes}.cpp"));
-        write(&file, &format!("#define MO_SIM_LANES {lanes}\n{PRELUDE}\n{source}"));
+    for ((cores, lanes), source) in CORES.into_iter().zip(sources) {
+        let file = out.join(format!("{library}{cores}.cpp"));
+        let settings = format!("#define MO_SIM_LANES {lanes}\n#define MO_SIM_CORES {cores}");
+        write(&file, &format!("{settings}\n{PRELUDE}\n{source}"));
         build.file(file);
     }
     build.compile(library);

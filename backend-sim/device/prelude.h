@@ -1,11 +1,11 @@
-// The simulator's branch of kernels/device/arch/target.h. The build defines MO_SIM_LANES before it.
+// The simulator's branch of kernels/device/arch/target.h. The build defines MO_SIM_LANES and MO_SIM_CORES before it.
 
 #define MOEITY_SIMULATOR
 
 #define MO_SIM_PASTE(a, b) a##b
 #define MO_SIM_JOIN(a, b) MO_SIM_PASTE(a, b)
-// Both lane counts are linked into one program.
-#define mo MO_SIM_JOIN(mo, MO_SIM_LANES)
+// The builds for all matrix cores are linked into one program.
+#define mo MO_SIM_JOIN(mo, MO_SIM_CORES)
 
 #define MO_INLINE inline
 #define MO_KERNEL(threads) static
@@ -31,9 +31,12 @@ using u64 = unsigned long long;
 // Each of these has a twin in src/thread.rs.
 namespace sim {
 
-enum class Stop : u32 { EXIT, PAUSE, SYNC_BLOCK, SYNC_WAVE, WAVE_BALLOT, TEAM_BALLOT, SHUFFLE, MAX };
+enum class Stop : u32 {
+    EXIT, PAUSE, SYNC_BLOCK, SYNC_WAVE, WAVE_BALLOT, TEAM_BALLOT, SHUFFLE, MAX, LOAD_MATRICES, MULTIPLY, MISUSE
+};
 
 struct Thread;
+struct Copies;
 
 struct Block {
     void (*entry)(Thread*);
@@ -58,22 +61,44 @@ struct Thread {
     u32 lane;
     u32 polls;
     u64 result;
+    void* registers;
+    Copies* copies;
 };
 
-static_assert(sizeof(Block) == 64 && sizeof(Thread) == 56, "as in src/thread.rs");
+static_assert(sizeof(Block) == 64 && sizeof(Thread) == 72, "as in src/thread.rs");
 
 static thread_local Thread* current;
 
-MO_SIM_UNWATCHED const void* enter(Thread* self) {
+// A thread's asynchronous copies that have not landed, for matrix.h.
+struct Copies {
+    static constexpr u32 CAPACITY = 128;
+    struct Copy {
+        alignas(16) u32 words[4];
+        void* to;
+        u32 group;
+    };
+    u32 started = 0, landed = 0, groups = 0;
+    Copy ring[CAPACITY];
+};
+
+MO_SIM_UNWATCHED const void* enter(Thread* self, Copies* copies) {
     current = self;
+    self->copies = copies;
     return self->block->argument;
+}
+
+// Not inlined, so that the kernel has the build's limit on a frame to itself.
+template <typename Argument, void (*KERNEL)(Argument)>
+__attribute__((noinline)) void run(const void* bytes) {
+    Argument argument;
+    __builtin_memcpy(static_cast<void*>(&argument), bytes, sizeof argument);
+    KERNEL(argument);
 }
 
 template <typename Argument, void (*KERNEL)(Argument)>
 void entry(Thread* self) {
-    Argument argument;
-    __builtin_memcpy(static_cast<void*>(&argument), enter(self), sizeof argument);
-    KERNEL(argument);
+    Copies copies;
+    run<Argument, KERNEL>(enter(self, &copies));
 }
 
 // Hands over to the scheduler, which resumes this thread with its result.

@@ -8,7 +8,7 @@ using Size = __SIZE_TYPE__;
 // Only the unit tests have it.
 __attribute__((weak)) void moeity_sim_access(const void* at, Size bytes, bool writes, const void* site);
 
-// Weak, since each lane count has a copy.
+// Weak, since each build of the kernels has a copy.
 #define MO_SIM_HOOK __attribute__((weak, disable_sanitizer_instrumentation))
 #define MO_SIM_COUNT(at, bytes, writes) \
     if (moeity_sim_access) moeity_sim_access(at, bytes, writes, __builtin_return_address(0))

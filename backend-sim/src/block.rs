@@ -9,6 +9,7 @@ use fastrand::Rng;
 
 use crate::clock::Launched;
 use crate::fault::Fault;
+use crate::matrix;
 use crate::races::Races;
 use crate::thread::{Block, Fiber, MAX_THREADS, Site, Stop, TEAM, Thread};
 
@@ -88,6 +89,14 @@ impl<'a> Scheduler<'a> {
             match self.meeting(range.clone(), TEAM)?.stop {
                 Stop::SyncWave => self.races.barrier(range.clone()),
                 Stop::WaveBallot => ballot(&self.threads[range.clone()]),
+                // SAFETY: the whole wave has stopped there, and only waves of 32 do.
+                Stop::LoadMatrices => unsafe {
+                    matrix::wave::load_matrices(&self.threads[range.clone()]);
+                },
+                // SAFETY: the whole wave has stopped there.
+                Stop::Multiply => unsafe {
+                    matrix::wave::multiply_add(&self.threads[range.clone()]);
+                },
                 _ => return Ok(true),
             }
             self.release(range.clone());
@@ -104,6 +113,7 @@ impl<'a> Scheduler<'a> {
                 return Ok(false);
             }
             match self.meeting(range.clone(), 1)?.stop {
+                Stop::Misuse => return Err(Fault::misuse(range.start, threads)),
                 Stop::TeamBallot => ballot(threads),
                 Stop::Max => {
                     let max = threads.iter().fold(0, |max, thread| thread.value.get().max(max));
@@ -152,6 +162,8 @@ impl<'a> Scheduler<'a> {
         let site = threads[0].site.get();
         if threads.iter().step_by(agreed).all(|thread| thread.site.get() == site) {
             Ok(site)
+        } else if threads.iter().any(|thread| thread.site.get().stop == Stop::Misuse) {
+            Err(Fault::misuse(range.start, threads))
         } else {
             Err(Fault::divergence(range.start, threads))
         }

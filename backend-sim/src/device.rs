@@ -30,11 +30,15 @@ pub struct SimulatedDevice {
 impl SimulatedDevice {
     pub fn new(settings: Simulator) -> Self {
         static NEXT_ORDINAL: AtomicUsize = AtomicUsize::new(0);
-        let backend = match settings.lanes {
+        let lanes = settings.cores.lanes();
+        let backend = match lanes {
             Lanes::ThirtyTwo => "sim32",
             Lanes::SixtyFour => "sim64",
         };
-        let target = format!("{} lanes", settings.lanes as u32);
+        let mut target = format!("{} lanes", lanes as u32);
+        if settings.cores != lanes.usual_cores() {
+            target += &format!(", as {}", settings.cores.target());
+        }
         let mut info = DeviceInfo::new(backend, "GPU simulator", target);
         info.software = format!("seed {}", settings.seed);
         info.ordinal = NEXT_ORDINAL.fetch_add(1, Ordering::Relaxed);
@@ -117,8 +121,7 @@ unsafe fn destroy<T>(handle: u64) -> Result<()> {
 // SAFETY: a launch runs the source as compiled for these lanes, under its stream's lock.
 unsafe impl Device for SimulatedDevice {
     fn target(&self) -> Target {
-        let imitated = if self.settings.lanes as u32 == 32 { "sm_90" } else { "gfx942" };
-        imitated.parse().expect("both are names of targets")
+        self.settings.cores.target()
     }
 
     fn clock_rate(&self) -> u64 {
@@ -138,7 +141,7 @@ unsafe impl Device for SimulatedDevice {
             let reason = format!("is of {}, which is not loaded", launch.kernel.name());
             return Err(Error::invalid("launch", reason));
         }
-        let operation = Operation::Launch(Grid::new(self.settings.lanes, launch)?);
+        let operation = Operation::Launch(Grid::new(self.settings.cores, launch)?);
         // SAFETY: the caller's promise.
         unsafe { self.stream(stream).submit(&operation, launch.argument, &self.peers) }
     }

@@ -11,6 +11,7 @@ enum Code {
     Deadlock = 2,
     Lane = 3,
     SharedOverrun = 4,
+    Misuse = 5,
 }
 
 #[derive(Debug)]
@@ -24,6 +25,12 @@ impl Fault {
     #[cold]
     pub fn divergence(first: usize, threads: &[Thread]) -> Self {
         Self { code: Code::Divergence, what: format!("diverged: {}", places(first, threads)) }
+    }
+
+    /// Some of `threads` did what a card refuses, or leaves undefined.
+    #[cold]
+    pub fn misuse(first: usize, threads: &[Thread]) -> Self {
+        Self { code: Code::Misuse, what: format!("trapped: {}", places(first, threads)) }
     }
 
     #[cold]

@@ -10,14 +10,18 @@ use moeity_kernels::{Kernel, Launch};
 use crate::block::Scheduler;
 use crate::clock::Peers;
 use crate::fault::Fault;
+use crate::matrix::MatrixCores;
 use crate::memory::Shared;
 use crate::races::Races;
 use crate::thread::{Block, Entry, Fiber, MAX_THREADS, Thread, suspend};
 use crate::{Lanes, lock, stacks};
 
 unsafe extern "C" {
-    safe static moeity_sim_entries32: [Entry; Kernel::ALL.len()];
-    safe static moeity_sim_entries64: [Entry; Kernel::ALL.len()];
+    safe static moeity_sim_entriesNvidia: [Entry; Kernel::ALL.len()];
+    safe static moeity_sim_entriesGfx9: [Entry; Kernel::ALL.len()];
+    // These two have only the kernels that use matrix cores.
+    safe static moeity_sim_entriesGfx11: [Option<Entry>; Kernel::ALL.len()];
+    safe static moeity_sim_entriesGfx12: [Option<Entry>; Kernel::ALL.len()];
 }
 
 /// A launch within its limits, less its argument.
@@ -32,7 +36,7 @@ pub struct Grid {
 }
 
 impl Grid {
-    pub fn new(lanes: Lanes, launch: &Launch<'_>) -> Result<Self> {
+    pub fn new(cores: MatrixCores, launch: &Launch<'_>) -> Result<Self> {
         let &Launch { kernel, blocks, threads, shared_bytes, argument } = launch;
         let name = kernel.name();
         let refuse = |what: String| Err(Error::invalid("launch", format!("of {name} has {what}")));
@@ -53,9 +57,12 @@ impl Grid {
             let (found, expected) = (argument.len(), kernel.argument_bytes());
             return refuse(format!("an argument of {found} bytes, not {expected}"));
         }
-        let entry = match lanes {
-            Lanes::ThirtyTwo => moeity_sim_entries32[kernel.index()],
-            Lanes::SixtyFour => moeity_sim_entries64[kernel.index()],
+        let (lanes, usual) = (cores.lanes(), moeity_sim_entriesNvidia[kernel.index()]);
+        let entry = match cores {
+            MatrixCores::Nvidia => usual,
+            MatrixCores::Gfx9 => moeity_sim_entriesGfx9[kernel.index()],
+            MatrixCores::Gfx11 => moeity_sim_entriesGfx11[kernel.index()].unwrap_or(usual),
+            MatrixCores::Gfx12 => moeity_sim_entriesGfx12[kernel.index()].unwrap_or(usual),
         };
         Ok(Self { name, entry, lanes, blocks, threads, shared_bytes })
     }

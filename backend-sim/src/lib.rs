@@ -25,6 +25,7 @@ pub mod clock;
 mod device;
 mod fault;
 mod grid;
+pub mod matrix;
 mod memory;
 mod races;
 mod stacks;
@@ -36,6 +37,7 @@ mod thread;
 use moeity_core::{Backend, Result};
 use moeity_kernels::Launch;
 
+pub use crate::matrix::MatrixCores;
 pub use crate::memory::POISON;
 
 /// Ticks a second of the kernels' virtual clock.
@@ -51,11 +53,20 @@ pub enum Lanes {
     SixtyFour = 64,
 }
 
+impl Lanes {
+    fn usual_cores(self) -> MatrixCores {
+        match self {
+            Self::ThirtyTwo => MatrixCores::Nvidia,
+            Self::SixtyFour => MatrixCores::Gfx9,
+        }
+    }
+}
+
 /// The settings of a simulated device.
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct Simulator {
-    lanes: Lanes,
+    cores: MatrixCores,
     seed: u64,
     processors: usize,
 }
@@ -63,7 +74,13 @@ pub struct Simulator {
 impl Simulator {
     /// A device with seed 0 and two multiprocessors.
     pub fn new(lanes: Lanes) -> Self {
-        Self { lanes, seed: 0, processors: 2 }
+        Self { cores: lanes.usual_cores(), seed: 0, processors: 2 }
+    }
+
+    /// Chooses the matrix cores, and with them the lanes and the target that launches are planned
+    /// for. Otherwise 32 lanes have NVIDIA's, and 64 have gfx9's.
+    pub fn matrix_cores(self, cores: MatrixCores) -> Self {
+        Self { cores, ..self }
     }
 
     /// Chooses the order in which blocks, waves and lanes run.
@@ -92,8 +109,18 @@ impl Simulator {
 /// The argument keeps the kernel within host memory that is valid during the call, and that
 /// nothing else accesses meanwhile but as the kernel expects.
 pub unsafe fn execute(lanes: Lanes, seed: u64, launch: &Launch<'_>) -> Result<()> {
+    // SAFETY: the caller's promise.
+    unsafe { execute_on(lanes.usual_cores(), seed, launch) }
+}
+
+/// Like [`execute`], for a launch that was planned for a target with these matrix cores.
+///
+/// # Safety
+///
+/// As for [`execute`].
+pub unsafe fn execute_on(cores: MatrixCores, seed: u64, launch: &Launch<'_>) -> Result<()> {
     static PEERS: std::sync::LazyLock<clock::Peers> = std::sync::LazyLock::new(clock::Peers::new);
-    let grid = grid::Grid::new(lanes, launch)?;
+    let grid = grid::Grid::new(cores, launch)?;
     // SAFETY: the caller's promise.
     unsafe { grid::Worker::borrow().run(&grid, launch.argument, seed, &PEERS) }
 }

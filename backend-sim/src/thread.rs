@@ -29,6 +29,9 @@ pub enum Stop {
     TeamBallot,
     Shuffle,
     Max,
+    LoadMatrices,
+    Multiply,
+    Misuse,
 }
 
 /// Where a thread stopped.
@@ -68,6 +71,9 @@ impl fmt::Display for Site {
             Stop::TeamBallot => "team_ballot",
             Stop::Shuffle => "team_shuffle",
             Stop::Max => "team_max",
+            Stop::LoadMatrices => "load_operand",
+            Stop::Multiply => "multiply_add",
+            Stop::Misuse => "a call with a misaligned or invalid operand",
         };
         write!(f, "in {call} at {}:{}", self.file().to_string_lossy(), self.line)
     }
@@ -98,9 +104,12 @@ pub struct Thread {
     pub lane: Cell<u32>,
     pub polls: Cell<u32>,
     pub result: Cell<u64>,
+    /// The operands of a matrix instruction, on the fiber's stack.
+    pub registers: Cell<*mut u8>,
+    copies: Cell<*mut u8>,
 }
 
-const _: () = assert!(size_of::<Block>() == 64 && size_of::<Thread>() == 56);
+const _: () = assert!(size_of::<Block>() == 64 && size_of::<Thread>() == 72);
 
 impl Thread {
     pub fn new(index: u32) -> Self {
@@ -113,6 +122,8 @@ impl Thread {
             lane: Cell::new(0),
             polls: Cell::new(0),
             result: Cell::new(0),
+            registers: Cell::new(ptr::null_mut()),
+            copies: Cell::new(ptr::null_mut()),
         }
     }
 }

@@ -21,5 +21,5 @@ mod twin;
 pub use catalog::{Family, Kernel, Role};
 pub use device::{Device, Launch};
 pub use plans::backend;
-pub use source::{generated_header, source};
+pub use source::{generated_header, matrix_source, source};
 pub use target::{Target, Vendor};

@@ -75,6 +75,13 @@ pub fn source(kernels: &[Kernel]) -> String {
     unit.text
 }
 
+/// `arch/matrix.h` with what it includes, for code that tests the matrix instructions alone.
+pub fn matrix_source() -> String {
+    let mut unit = Unit::default();
+    unit.include("arch/matrix.h");
+    unit.text
+}
+
 #[derive(Default)]
 struct Unit {
     text: String,

@@ -95,7 +95,8 @@ pub fn stopped(stop: Stop) {
         Stop::WaveBallot | Stop::TeamBallot | Stop::Shuffle | Stop::Max => {
             counter.stops[thread][1] += 1
         }
-        Stop::Exit | Stop::Pause | Stop::SyncWave => {}
+        Stop::Exit | Stop::Pause | Stop::SyncWave | Stop::Misuse => {}
+        Stop::LoadMatrices | Stop::Multiply => {}
     });
 }
 

@@ -4,6 +4,7 @@ pub mod counter;
 mod device;
 mod execution;
 mod faults;
+mod matrix;
 #[cfg(any(sanitizer = "address", sanitizer = "thread"))]
 mod sanitizers;
 mod traffic;
@@ -14,17 +15,21 @@ use std::ffi::{CString, c_char};
 use moeity_core::Result;
 use moeity_core::ops::Address;
 
-use crate::Lanes;
 use crate::clock::Peers;
 use crate::grid::{Grid, Worker};
 use crate::thread::Entry;
+use crate::{Lanes, MatrixCores};
 
 const LANES: [Lanes; 2] = [Lanes::ThirtyTwo, Lanes::SixtyFour];
 
 #[link(name = "moeity_sim_probes", kind = "static")]
 unsafe extern "C" {
-    fn moeity_sim_probe32(name: *const c_char) -> Option<Entry>;
-    fn moeity_sim_probe64(name: *const c_char) -> Option<Entry>;
+    fn moeity_sim_probeNvidia(name: *const c_char) -> Option<Entry>;
+    fn moeity_sim_probeGfx9(name: *const c_char) -> Option<Entry>;
+    fn moeity_sim_matrix_probeNvidia(name: *const c_char) -> Option<Entry>;
+    fn moeity_sim_matrix_probeGfx9(name: *const c_char) -> Option<Entry>;
+    fn moeity_sim_matrix_probeGfx11(name: *const c_char) -> Option<Entry>;
+    fn moeity_sim_matrix_probeGfx12(name: *const c_char) -> Option<Entry>;
 }
 
 /// A launch of a probe.
@@ -39,12 +44,32 @@ impl Probe {
     /// One block of 128 threads, with a word of shared memory for each.
     fn new(name: &'static str, lanes: Lanes) -> Self {
         let find = match lanes {
-            Lanes::ThirtyTwo => moeity_sim_probe32,
-            Lanes::SixtyFour => moeity_sim_probe64,
+            Lanes::ThirtyTwo => moeity_sim_probeNvidia,
+            Lanes::SixtyFour => moeity_sim_probeGfx9,
         };
+        Self::found(find, name, lanes, 512)
+    }
+
+    /// The same for one of matrix_probes.h, with a chunk for each thread.
+    fn on(name: &'static str, cores: MatrixCores) -> Self {
+        let find = match cores {
+            MatrixCores::Nvidia => moeity_sim_matrix_probeNvidia,
+            MatrixCores::Gfx9 => moeity_sim_matrix_probeGfx9,
+            MatrixCores::Gfx11 => moeity_sim_matrix_probeGfx11,
+            MatrixCores::Gfx12 => moeity_sim_matrix_probeGfx12,
+        };
+        Self::found(find, name, cores.lanes(), 2048)
+    }
+
+    fn found(
+        find: unsafe extern "C" fn(*const c_char) -> Option<Entry>,
+        name: &'static str,
+        lanes: Lanes,
+        shared_bytes: u32,
+    ) -> Self {
         // SAFETY: the string outlives the call.
         let entry = unsafe { find(CString::new(name).unwrap().as_ptr()) }.unwrap();
-        let grid = Grid { name, entry, lanes, blocks: 1, threads: 128, shared_bytes: 512 };
+        let grid = Grid { name, entry, lanes, blocks: 1, threads: 128, shared_bytes };
         Self { grid, n: 0, seed: 0 }
     }
 
@@ -64,6 +89,15 @@ impl Probe {
     fn run(self, words: usize) -> Result<Vec<u32>> {
         let mut data = vec![0; words];
         self.run_on(&mut data).map(|()| data)
+    }
+
+    /// Runs on a copy of `words` that is aligned as chunks are.
+    fn run_aligned(self, words: &[u32]) -> Result<Vec<u32>> {
+        let mut room = vec![0; words.len() + 3];
+        let start = room.as_ptr().align_offset(16);
+        let data = &mut room[start..][..words.len()];
+        data.copy_from_slice(words);
+        self.run_on(data).map(|()| data.to_vec())
     }
 
     fn run_on(self, data: &mut [u32]) -> Result<()> {

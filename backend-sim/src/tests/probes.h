@@ -158,7 +158,7 @@ PROBE(copies_collide) {
 #define FIND(probe) \
     if (__builtin_strcmp(name, #probe) == 0) return mo::sim::entry<mo::Probe, mo::probe>
 
-extern "C" void (*MO_SIM_JOIN(moeity_sim_probe, MO_SIM_LANES)(const char* name))(mo::sim::Thread*) {
+extern "C" void (*MO_SIM_JOIN(moeity_sim_probe, MO_SIM_CORES)(const char* name))(mo::sim::Thread*) {
     FIND(collectives);
     FIND(teams_part);
     FIND(after_sync_block);

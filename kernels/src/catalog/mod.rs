@@ -23,6 +23,8 @@ pub enum Role {
     MovingToPeers,
     /// Matrix products.
     Multiplying,
+    /// Matrix products on matrix cores.
+    Tiled,
     /// Flags between devices, at system scope.
     Signalling,
     /// The clock, into memory that the host reads meanwhile. It waits for nothing.
