@@ -1,5 +1,6 @@
 //! Tests of the simulator itself, on the kernels of probes.h. Only they link those kernels.
 
+mod accumulation;
 pub mod counter;
 mod device;
 mod execution;

@@ -5,6 +5,7 @@ use std::{env, thread};
 
 use super::Probe;
 use crate::Lanes::{SixtyFour, ThirtyTwo};
+use crate::MatrixCores::Nvidia;
 
 /// Runs the calling test again in a child process, where a sanitizer must stop `fault`.
 fn reports(among: &str, report: &str, fault: impl FnOnce()) {
@@ -91,4 +92,26 @@ fn a_relaxed_flag_publishes_nothing() {
     reports("threads", "ThreadSanitizer: data race", || {
         super::waiting::handshake("relaxed_signal", |_| ());
     });
+}
+
+#[test]
+#[cfg(sanitizer = "address")]
+fn a_copy_past_shared_memory() {
+    let mut probe = Probe::on("neighbours_copy", Nvidia);
+    probe.grid.shared_bytes -= 1;
+    reports("threads", "heap-buffer-overflow", || drop(probe.run_aligned(&[0; 640])));
+}
+
+#[test]
+#[cfg(sanitizer = "address")]
+fn an_operand_past_shared_memory() {
+    let probe = Probe::on("product_bf16", Nvidia).n(16);
+    reports("threads", "heap-buffer-overflow", || drop(probe.run_aligned(&[0; 1536])));
+}
+
+#[test]
+#[cfg(sanitizer = "thread")]
+fn a_copy_that_lands_after_the_barrier() {
+    let probe = Probe::on("neighbours_copy", Nvidia).n(1);
+    reports("threads", "ThreadSanitizer: data race", || drop(probe.run_aligned(&[0; 640])));
 }
