@@ -6,7 +6,9 @@ use std::time::Instant;
 
 use fastrand::Rng;
 use moeity_sim::clock::{Launched, Peers};
+use moeity_sim::matrix::Accumulation;
 
+use crate::counts::Meter;
 use crate::instructions::Action;
 use crate::memory::Memory;
 use crate::registers::{LANES, Registers};
@@ -16,6 +18,7 @@ use crate::{Kernel, Launch, Result};
 /// What the warps of the running block have in common.
 pub struct Block<'a> {
     pub memory: Memory<'a>,
+    pub accumulation: Accumulation,
     /// It starts at the host's time, for the profiler's marks. From then on it is the simulator's
     /// virtual clock, so that a slow peer misses no deadline.
     clock: Cell<u64>,
@@ -33,23 +36,29 @@ impl Block<'_> {
 /// # Safety
 ///
 /// As for [`Kernel::run`].
-pub unsafe fn run_grid(kernel: &Kernel, launch: &Launch<'_>) -> Result {
+pub unsafe fn run_grid(
+    kernel: &Kernel,
+    launch: &Launch<'_>,
+    mut meter: Option<&mut Meter>,
+) -> Result {
     static PEERS: LazyLock<Peers> = LazyLock::new(Peers::default);
     static EPOCH: LazyLock<Instant> = LazyLock::new(Instant::now);
+    let Kernel { name, accumulation, .. } = kernel;
     if !launch.threads.is_multiple_of(LANES as u32) {
-        return Err(format!("{} threads are not whole warps", launch.threads));
+        return Err(format!("{name}, {} threads are not whole warps", launch.threads));
     }
     let (launched, rng) = (PEERS.launch(), &mut Rng::with_seed(launch.seed));
     shuffled(rng, launch.blocks).into_iter().try_for_each(|index| {
         // SAFETY: the caller's promise.
-        let memory = unsafe { Memory::new(launch) };
+        let memory = unsafe { Memory::new(launch, meter.as_deref_mut()) };
         let clock = Cell::new(EPOCH.elapsed().as_nanos() as u64);
-        let mut block = Block { memory, clock, clock_reads: Cell::new(0) };
+        let mut block =
+            Block { memory, accumulation: *accumulation, clock, clock_reads: Cell::new(0) };
         let warps = shuffled(rng, launch.threads / LANES as u32).into_iter().map(|warp| {
             let place = [warp * LANES as u32, launch.threads, index, launch.blocks];
             Warp::new(warp, kernel, Registers::new(kernel.registers, place))
         });
-        block.run(warps, rng, &launched).map_err(|fault| format!("block {index}, {fault}"))
+        block.run(warps, rng, &launched).map_err(|fault| format!("{name}, block {index}, {fault}"))
     })
 }
 

@@ -7,7 +7,9 @@
 //! To add an instruction, add an arm to the `match` of its group in `instructions/`.
 
 mod block;
+mod counts;
 mod instructions;
+mod loops;
 mod memory;
 mod operands;
 mod parse;
@@ -18,6 +20,10 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::{Arc, LazyLock, Mutex};
 
+use moeity_sim::matrix::Accumulation;
+
+use crate::counts::Meter;
+pub use crate::counts::{Counts, Report};
 use crate::instructions::Instruction;
 
 /// The error says what is wrong, and where.
@@ -50,6 +56,7 @@ impl Module {
 /// An entry point, which takes one parameter.
 pub struct Kernel {
     name: String,
+    accumulation: Accumulation,
     registers: usize,
     instructions: Vec<Instruction>,
 }
@@ -83,6 +90,17 @@ impl Kernel {
     /// accesses it meanwhile but as the kernel expects.
     pub unsafe fn run(&self, launch: &Launch<'_>) -> Result {
         // SAFETY: the caller's promise.
-        unsafe { block::run_grid(self, launch) }.map_err(|fault| format!("{}, {fault}", self.name))
+        unsafe { block::run_grid(self, launch, None) }
+    }
+
+    /// Like [`Self::run`], and counts. Of global memory, only loads from `watched` count.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::run`].
+    pub unsafe fn count(&self, launch: &Launch<'_>, watched: Range<usize>) -> Result<Report> {
+        let mut meter = Meter::new(self, watched);
+        // SAFETY: the caller's promise.
+        unsafe { block::run_grid(self, launch, Some(&mut meter)) }.map(|()| meter.report(self))
     }
 }

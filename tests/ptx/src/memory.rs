@@ -5,7 +5,8 @@ use std::ops::Range;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
 
-use crate::registers::{LANES, Mask, Row, Source, UNDEFINED, lanes_of};
+use crate::counts::Meter;
+use crate::registers::{LANES, Mask, Row, Source, UNDEFINED, lanes_of, lanes_where};
 use crate::{Launch, Result};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -25,6 +26,12 @@ impl Space {
             Self::Parameter => 2 << 62,
         }
     }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Use {
+    Load,
+    Store,
 }
 
 /// An operand such as `[%rd1+8]`.
@@ -54,16 +61,17 @@ pub struct Memory<'a> {
     launch: &'a Launch<'a>,
     shared: Vec<u64>,
     parameter: Vec<u64>,
+    pub meter: Option<&'a mut Meter>,
 }
 
 impl<'a> Memory<'a> {
     /// # Safety
     ///
     /// As for [`Kernel::run`](crate::Kernel::run), while this lives.
-    pub unsafe fn new(launch: &'a Launch<'a>) -> Self {
+    pub unsafe fn new(launch: &'a Launch<'a>, meter: Option<&'a mut Meter>) -> Self {
         let word = |bytes: &[u8]| bytes.iter().rfold(0, |word, &byte| word << 8 | u64::from(byte));
         let shared = vec![UNDEFINED; launch.shared_bytes.div_ceil(8) as usize];
-        Self { launch, shared, parameter: launch.argument.chunks(8).map(word).collect() }
+        Self { launch, shared, parameter: launch.argument.chunks(8).map(word).collect(), meter }
     }
 
     /// Checks an access of `bytes`, a power of two, at `bases` plus the operand's offset.
@@ -73,6 +81,7 @@ impl<'a> Memory<'a> {
         bases: &Row,
         lanes: Mask,
         bytes: u64,
+        purpose: Use,
     ) -> Result<Reached<'_>> {
         // These spaces' addresses may be held in 32-bit registers.
         let width = if space.window() == 0 { u64::MAX } else { u32::MAX.into() };
@@ -97,7 +106,26 @@ impl<'a> Memory<'a> {
                 }
             };
         }
+        if let Some(meter) = &mut self.meter {
+            let addresses = starts.map(<*mut u8>::addr);
+            let offsets = addresses.map(|at| at.wrapping_sub(self.shared.as_ptr().addr()));
+            let is_shared = |offset| offset < self.launch.shared_bytes.into();
+            let shared = lanes & lanes_where(&offsets.map(|it| it as u64), is_shared);
+            meter.access_shared(&offsets, shared, bytes as usize);
+            if purpose == Use::Load {
+                meter.load_global(&addresses, lanes & !shared, bytes as usize);
+            }
+        }
         Ok(Reached { starts, lanes, bytes, memory: PhantomData })
+    }
+
+    /// Lands a copy, whose access [`Self::reach`] has checked and counted.
+    pub fn write_shared(&mut self, offset: usize, bytes: &[u8]) {
+        for (at, &byte) in (offset..).zip(bytes) {
+            let mut word = self.shared[at / 8].to_ne_bytes();
+            word[at % 8] = byte;
+            self.shared[at / 8] = u64::from_ne_bytes(word);
+        }
     }
 
     /// The only region that the address can be in, and its name.

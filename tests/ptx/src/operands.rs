@@ -110,6 +110,10 @@ impl<'a> Operands<'a> {
         self.names.source(self.text()?)
     }
 
+    pub fn constant(&mut self) -> Result<u64> {
+        number(self.text()?)
+    }
+
     pub fn sources<const N: usize>(&mut self) -> Result<[Source; N]> {
         let sources: Vec<_> = (0..N).map(|_| self.source()).collect::<Result<_>>()?;
         Ok(std::array::from_fn(|index| sources[index].clone()))

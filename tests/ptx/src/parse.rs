@@ -3,7 +3,9 @@
 use std::collections::HashMap;
 use std::fmt;
 
-use crate::instructions::{self, Action, Instruction};
+use moeity_sim::matrix::Accumulation;
+
+use crate::instructions::{self, Action, Instruction, Kind};
 use crate::operands::{Names, Operands};
 use crate::{Kernel, Result};
 
@@ -46,11 +48,16 @@ fn statements(text: &str) -> Vec<Statement> {
 
 pub fn kernels(text: &str) -> Result<Vec<Kernel>> {
     let (mut statements, mut kernels) = (statements(text).into_iter(), Vec::new());
-    let mut shared = Vec::new();
+    let (mut shared, mut accumulation) = (Vec::new(), Accumulation::Hopper);
     while let Some(statement) = statements.next() {
         match Vec::from_iter(statement.text.split([' ', '(', ')']).filter(|it| !it.is_empty()))[..]
         {
-            [".version" | ".target" | ".file", ..] | [".address_size", "64"] => {}
+            [".version" | ".file", ..] | [".address_size", "64"] => {}
+            [".target", name, ..] => {
+                let target = name.trim_end_matches(',').parse::<moeity_kernels::Target>();
+                accumulation =
+                    Accumulation::of(target.map_err(|error| format!("{statement}: {error}"))?);
+            }
             // The source's constants are declared, and never read. A use is an unknown name.
             [".global", ..] => {}
             [".extern", ".shared", .., array] => shared.push(array.replace("[]", "")),
@@ -58,7 +65,7 @@ pub fn kernels(text: &str) -> Result<Vec<Kernel>> {
                 let parameter = rest.iter().find(|word| !word.starts_with(is_attribute));
                 let parameter = parameter.and_then(|it| it.split('[').next()).unwrap_or_default();
                 let names = Names::new(shared.iter().map(String::as_str).chain([parameter]));
-                let kernel = body(name, names, &mut statements);
+                let kernel = body(name, accumulation, names, &mut statements);
                 kernels.push(kernel.map_err(|reason| format!("{name}, {reason}"))?);
             }
             _ => return Err(format!("{statement}: unknown directive")),
@@ -75,10 +82,13 @@ fn is_attribute(first: char) -> bool {
 /// Reads from a kernel's opening brace to its closing one.
 fn body(
     name: &str,
+    accumulation: Accumulation,
     mut names: Names,
     statements: &mut impl Iterator<Item = Statement>,
 ) -> Result<Kernel> {
     let (mut instructions, mut labels) = (Vec::new(), HashMap::new());
+    // The labels of each table of branch targets, by the label before it.
+    let (mut tables, mut latest) = (HashMap::new(), String::new());
     for statement in statements {
         let text = statement.text.as_str();
         let refuse = |reason| format!("{statement}: {reason}");
@@ -86,19 +96,23 @@ fn body(
             ("{", _) => names.open_scope(),
             ("}", _) if names.close_scope() => {}
             ("}", _) => {
-                resolve(&mut instructions, &labels)?;
-                instructions.push(Instruction { guard: None, action: Action::Exit, statement });
+                resolve(&mut instructions, &labels, &tables)?;
+                let (action, kind) = (Action::Exit, Kind::Other);
+                instructions.push(Instruction { guard: None, action, kind, statement });
                 return Ok(Kernel {
                     name: name.into(),
+                    accumulation,
                     registers: names.registers(),
                     instructions,
                 });
             }
             (".pragma" | ".loc", _) => {}
+            (".branchtargets", list) => _ = tables.insert(latest.clone(), list.to_owned()),
             (".reg", declaration) => names.declare(declaration).map_err(refuse)?,
             (word, _) if word.starts_with('.') => return Err(refuse("unknown directive".into())),
             (word, _) if word.ends_with(':') => {
-                if labels.insert(word.replace(':', ""), instructions.len()).is_some() {
+                latest = word.replace(':', "");
+                if labels.insert(latest.clone(), instructions.len()).is_some() {
                     return Err(refuse("the label is used twice".into()));
                 }
             }
@@ -118,15 +132,31 @@ fn instruction(statement: &Statement, names: &Names) -> Result<Instruction> {
     };
     let (opcode, operands) = text.split_once(' ').unwrap_or((text, ""));
     let mut operands = Operands::new(operands, names);
-    let action = instructions::decode(&Vec::from_iter(opcode.split('.')), &mut operands)?;
+    let opcode = Vec::from_iter(opcode.split('.'));
+    let action = instructions::decode(&opcode, &mut operands)?;
     operands.finish()?;
-    Ok(Instruction { guard, action, statement: statement.clone() })
+    Ok(Instruction { guard, action, kind: Kind::of(&opcode), statement: statement.clone() })
 }
 
-fn resolve(instructions: &mut [Instruction], labels: &HashMap<String, usize>) -> Result {
+fn resolve(
+    instructions: &mut [Instruction],
+    labels: &HashMap<String, usize>,
+    tables: &HashMap<String, String>,
+) -> Result {
     for Instruction { action, statement, .. } in instructions {
-        if let Action::Branch { label, to } = action {
-            *to = *labels.get(label).ok_or_else(|| format!("{statement}: unknown label"))?;
+        let unknown = || format!("{statement}: unknown label");
+        let find = |label: &str| labels.get(label.trim()).copied().ok_or_else(unknown);
+        match action {
+            Action::Branch { label, to } => *to = find(label)?,
+            Action::Switch { label, to, .. } => {
+                *to = tables
+                    .get(label)
+                    .ok_or_else(unknown)?
+                    .split(',')
+                    .map(find)
+                    .collect::<Result<_>>()?;
+            }
+            _ => {}
         }
     }
     Ok(())

@@ -4,7 +4,7 @@
 //! first, and joins any path that it catches up with.
 
 use crate::block::Block;
-use crate::instructions::{Action, Executing, Instruction, Step};
+use crate::instructions::{Action, Copies, Executing, Instruction, Step};
 use crate::registers::{Mask, Registers, Source, lanes_of, lanes_where, true_lanes};
 use crate::{Kernel, Result};
 
@@ -31,6 +31,7 @@ pub struct Warp<'a> {
     pub index: u32,
     instructions: &'a [Instruction],
     registers: Registers,
+    copies: Copies,
     /// Lanes that are in none have exited.
     paths: Vec<Path>,
     polls: u32,
@@ -39,7 +40,14 @@ pub struct Warp<'a> {
 impl<'a> Warp<'a> {
     pub fn new(index: u32, kernel: &'a Kernel, registers: Registers) -> Self {
         let paths = vec![Path { at: 0, lanes: Mask::MAX, state: State::Ready }];
-        Self { index, instructions: &kernel.instructions, registers, paths, polls: 0 }
+        Self {
+            index,
+            instructions: &kernel.instructions,
+            registers,
+            copies: Copies::default(),
+            paths,
+            polls: 0,
+        }
     }
 
     pub fn has_exited(&self) -> bool {
@@ -87,7 +95,11 @@ impl<'a> Warp<'a> {
     fn follow(&mut self, at: &mut usize, lanes: Mask, block: &mut Block<'_>) -> Result {
         let meeting = self.paths.iter().map(|path| path.at).filter(|other| other > at).min();
         while Some(*at) != meeting {
-            let (Instruction { guard, action, .. }, next) = (&self.instructions[*at], *at + 1);
+            let (Instruction { guard, action, kind, .. }, next) =
+                (&self.instructions[*at], *at + 1);
+            if let Some(meter) = &mut block.memory.meter {
+                meter.issue(*at, *kind);
+            }
             let active = match guard {
                 Some((predicate, true)) => lanes & true_lanes(self.registers.read(predicate)),
                 Some((predicate, false)) => lanes & !true_lanes(self.registers.read(predicate)),
@@ -106,6 +118,7 @@ impl<'a> Warp<'a> {
                     self.add(*at, waiting, State::Waiting)
                 }
                 Action::Branch { to, .. } => self.add(*to, active, State::Ready),
+                Action::Switch { index, to, .. } => self.switch(index, to, active)?,
                 Action::Barrier => self.add(*at, active, State::Waiting),
                 Action::Sleep => self.add(next, active, State::Asleep),
                 Action::Exit => active,
@@ -120,6 +133,20 @@ impl<'a> Warp<'a> {
         Ok(())
     }
 
+    /// Sends each lane to its entry of the table, and returns them all.
+    fn switch(&mut self, index: &Source, table: &[usize], lanes: Mask) -> Result<Mask> {
+        let (indices, mut rest) = (*self.registers.read(index), lanes);
+        while let Some(lane) = lanes_of(rest).next() {
+            let index = indices[lane] as u32;
+            let to = table
+                .get(index as usize)
+                .ok_or_else(|| format!("lane {lane} has no target {index}"))?;
+            rest &=
+                !self.add(*to, rest & lanes_where(&indices, |it| it as u32 == index), State::Ready);
+        }
+        Ok(lanes)
+    }
+
     /// Makes a path of `lanes`, and returns them.
     fn add(&mut self, at: usize, lanes: Mask, state: State) -> Mask {
         self.paths.extend((lanes != 0).then_some(Path { at, lanes, state }));
@@ -128,7 +155,7 @@ impl<'a> Warp<'a> {
 
     #[inline]
     fn execute(&mut self, step: &Step, lanes: Mask, block: &mut Block<'_>) -> Result {
-        step(Executing { lanes, registers: &mut self.registers, block })
+        step(Executing { lanes, registers: &mut self.registers, copies: &mut self.copies, block })
     }
 
     /// Runs a collective for each set of members that is complete, and returns the other lanes.

@@ -6,13 +6,13 @@ use std::slice;
 use std::sync::Arc;
 
 use moeity_kernels::{Kernel, Launch, Role};
-use moeity_sim::Lanes;
+use moeity_sim::MatrixCores;
 
 use crate::memory::Allocation;
 use crate::module::Function;
 use crate::queue::{Action, Work};
 use crate::state::State;
-use crate::{Handle, Residence, Result, Status};
+use crate::{Handle, Residence, Result, Status, counting};
 
 /// The two ways in which a launch passes its arguments.
 #[derive(Clone, Copy, Debug)]
@@ -29,7 +29,7 @@ pub(crate) struct Accepted {
     pub module: Handle,
     pub kernel: Kernel,
     pub ptx: Option<Arc<moeity_ptx::Kernel>>,
-    pub lanes: u32,
+    pub cores: MatrixCores,
     pub blocks: u32,
     pub threads: u32,
     pub shared_bytes: u32,
@@ -43,24 +43,19 @@ impl Accepted {
     ///
     /// The memory that the argument leads to is valid during the call.
     pub unsafe fn run(&self, seed: u64, global: &[Range<usize>]) -> Result {
-        let &Self { kernel, lanes, blocks, threads, shared_bytes, .. } = self;
-        let lanes = if lanes == 64 { Lanes::SixtyFour } else { Lanes::ThirtyTwo };
+        let &Self { kernel, cores, blocks, threads, shared_bytes, .. } = self;
         // SAFETY: the words hold the kernel's argument, and our caller covers the rest.
         let ended = unsafe {
             let start = self.argument.as_ptr().cast();
             let argument = slice::from_raw_parts(start, kernel.argument_bytes());
             if let Some(ptx) = &self.ptx {
-                ptx.run(&moeity_ptx::Launch {
-                    blocks,
-                    threads,
-                    shared_bytes,
-                    argument,
-                    global,
-                    seed,
-                })
+                counting::run(
+                    ptx,
+                    &moeity_ptx::Launch { blocks, threads, shared_bytes, argument, global, seed },
+                )
             } else {
                 let launch = Launch { kernel, blocks, threads, shared_bytes, argument };
-                moeity_sim::execute(lanes, seed, &launch).map_err(|error| error.to_string())
+                moeity_sim::execute_on(cores, seed, &launch).map_err(|error| error.to_string())
             }
         };
         ended.map_err(|reason| Status::LaunchFailed.because(reason))
@@ -107,9 +102,11 @@ impl State {
         // SAFETY: the caller's promise, for a kernel with one argument of that size.
         let argument = unsafe { self.read_argument(arguments, bytes) }?;
         let memory = self.named_memory(context, kernel, &argument)?;
-        let (lanes, blocks, threads) = (entry.lanes, grid[0], block[0]);
+        let target = self.device_of(context)?.target.parse();
+        let cores = MatrixCores::of(target.expect("a device has a known target"));
+        let (blocks, threads) = (grid[0], block[0]);
         let launch =
-            Accepted { module, kernel, ptx, lanes, blocks, threads, shared_bytes, argument };
+            Accepted { module, kernel, ptx, cores, blocks, threads, shared_bytes, argument };
         self.submit(stream, Work { action: Action::Launch(launch), memory })
     }
 

@@ -14,6 +14,7 @@ mod capture;
 mod collective;
 mod context;
 mod control;
+mod counting;
 mod launch;
 mod memory;
 mod module;
@@ -27,6 +28,7 @@ pub use bundle::bundle;
 pub use collective::UniqueId;
 pub use context::Device;
 pub use control::{Census, Effect, Hook, call, census, set_hook};
+pub use counting::{Counted, begin_counting, end_counting};
 pub use launch::Arguments;
 pub use memory::{Direction, Residence};
 pub use sharing::IpcHandle;
@@ -99,6 +101,16 @@ macro_rules! control_points {
         #[unsafe(no_mangle)]
         extern "C" fn moeity_double_set_hook(hook: Option<$crate::Hook>) {
             $crate::set_hook(hook);
+        }
+
+        #[unsafe(no_mangle)]
+        extern "C" fn moeity_double_begin_counting(start: usize, end: usize) {
+            $crate::begin_counting(start..end);
+        }
+
+        #[unsafe(no_mangle)]
+        extern "C" fn moeity_double_end_counting() -> $crate::Counted {
+            $crate::end_counting()
         }
     };
 }

@@ -6,11 +6,11 @@ use std::sync::atomic::fence;
 
 use super::{Action, Step, Type, lanewise, nothing, reduction, step};
 use crate::Result;
-use crate::memory::Space;
+use crate::memory::{Space, Use};
 use crate::operands::Operands;
 
 /// They change no result.
-const HINTS: &[&str] = &[
+pub const HINTS: &[&str] = &[
     "weak",
     "nc",
     "ca",
@@ -79,7 +79,7 @@ fn load(t: Type, space: Space, o: &mut Operands<'_>) -> Result<Step> {
     let (targets, address) = (o.target_vector()?, o.address(space)?);
     Ok(step(move |warp| {
         let (bases, bytes) = (warp.registers.read(&address.base), t.bytes() * targets.len() as u64);
-        let reached = warp.block.memory.reach(&address, bases, warp.lanes, bytes)?;
+        let reached = warp.block.memory.reach(&address, bases, warp.lanes, bytes, Use::Load)?;
         for (index, &target) in targets.iter().enumerate() {
             let loaded = reached.load(index, t.bytes());
             warp.registers.write(
@@ -96,7 +96,7 @@ fn store(t: Type, space: Space, o: &mut Operands<'_>) -> Result<Step> {
     let (address, values) = (o.address(space)?, o.source_vector()?);
     Ok(step(move |warp| {
         let (bases, bytes) = (warp.registers.read(&address.base), t.bytes() * values.len() as u64);
-        let reached = warp.block.memory.reach(&address, bases, warp.lanes, bytes)?;
+        let reached = warp.block.memory.reach(&address, bases, warp.lanes, bytes, Use::Store)?;
         for (index, value) in values.iter().enumerate() {
             reached.store(index, t.bytes(), warp.registers.read(value));
         }
@@ -119,7 +119,8 @@ fn atomic(
     let (address, value) = (o.address(space)?, o.source()?);
     Ok(Some(Action::Compute(step(move |mut warp| {
         let [bases, values] = [&address.base, &value].map(|source| warp.registers.read(source));
-        let reached = warp.block.memory.reach(&address, bases, warp.lanes, t.bytes())?;
+        let reached =
+            warp.block.memory.reach(&address, bases, warp.lanes, t.bytes(), Use::Store)?;
         let found = reached.update(|lane, old| operation(t, old, values[lane]));
         target.into_iter().for_each(|target| warp.write(target, &found));
         Ok(())

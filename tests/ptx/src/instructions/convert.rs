@@ -10,12 +10,21 @@ use crate::operands::Operands;
 /// The NaN that narrowing makes, in both 16-bit formats.
 const CANONICAL_NAN: u64 = 0x7fff;
 
-fn to_f16(a: u64) -> u64 {
+pub fn to_f16(a: u64) -> u64 {
     if float(a).is_nan() { CANONICAL_NAN } else { f16::from_f32(float(a)).to_bits().into() }
 }
 
-fn to_bf16(a: u64) -> u64 {
+pub fn to_bf16(a: u64) -> u64 {
     if float(a).is_nan() { CANONICAL_NAN } else { bf16::from_f32(float(a)).to_bits().into() }
+}
+
+/// E4M3's bits in f16's places are 2^-8 of its value.
+fn e4m3_to_f16(code: u64) -> u64 {
+    if code & 0x7f == 0x7f {
+        return CANONICAL_NAN;
+    }
+    let scaled = f16::from_bits(((code & 0x80) << 8 | (code & 0x7f) << 7) as u16);
+    f16::from_f32(scaled.to_f32() * 256.0).to_bits().into()
 }
 
 pub fn decode(modifiers: &[&str], o: &mut Operands<'_>) -> Result<Option<Action>> {
@@ -38,6 +47,7 @@ fn from_float(modifiers: &[&str], o: &mut Operands<'_>) -> Result<Option<Action>
         ["rn", "bf16", "f32"] => lanewise(o, |[a]| to_bf16(a)),
         ["rn", "f16x2", "f32"] => lanewise(o, |[a, b]| to_f16(a) << 16 | to_f16(b)),
         ["rn", "bf16x2", "f32"] => lanewise(o, |[a, b]| to_bf16(a) << 16 | to_bf16(b)),
+        ["rn", "f16x2", "e4m3x2"] => lanewise(o, |[a]| e4m3_to_f16(a >> 8) << 16 | e4m3_to_f16(a)),
         [mode, to, "f32"] => {
             let round = match mode {
                 "rni" => f32::round_ties_even,

@@ -5,12 +5,16 @@
 mod access;
 mod collective;
 mod convert;
+mod copy;
 mod float;
+mod halves;
 mod integer;
+mod matrix;
 mod moves;
 
 use std::array;
 
+pub use self::copy::Copies;
 use crate::Result;
 use crate::block::Block;
 use crate::operands::Operands;
@@ -21,7 +25,26 @@ pub struct Instruction {
     /// A predicate, and the value with which a lane executes the instruction.
     pub guard: Option<(Source, bool)>,
     pub action: Action,
+    pub kind: Kind,
     pub statement: Statement,
+}
+
+/// What tells a main loop.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    Product,
+    GlobalLoad,
+    Other,
+}
+
+impl Kind {
+    pub fn of(opcode: &[&str]) -> Self {
+        match opcode {
+            ["mma", ..] => Self::Product,
+            ["ld" | "cp", rest @ ..] if rest.contains(&"global") => Self::GlobalLoad,
+            _ => Self::Other,
+        }
+    }
 }
 
 pub enum Action {
@@ -37,6 +60,12 @@ pub enum Action {
         label: String,
         to: usize,
     },
+    /// A branch to entry `index` of the table at `label`.
+    Switch {
+        index: Source,
+        label: String,
+        to: Vec<usize>,
+    },
     Barrier,
     Sleep,
     Exit,
@@ -48,6 +77,7 @@ pub type Step = Box<dyn Fn(Executing<'_, '_>) -> Result + Send + Sync>;
 pub struct Executing<'a, 'b> {
     pub lanes: Mask,
     pub registers: &'a mut Registers,
+    pub copies: &'a mut Copies,
     pub block: &'a mut Block<'b>,
 }
 
@@ -61,6 +91,10 @@ impl Executing<'_, '_> {
 pub fn decode(opcode: &[&str], operands: &mut Operands<'_>) -> Result<Action> {
     let action = match opcode {
         ["bra"] | ["bra", "uni"] => Some(Action::Branch { label: operands.text()?.into(), to: 0 }),
+        ["brx", "idx"] | ["brx", "idx", "uni"] => {
+            let (index, label) = (operands.source()?, operands.text()?.into());
+            Some(Action::Switch { index, label, to: Vec::new() })
+        }
         ["ret" | "exit"] => Some(Action::Exit),
         ["bar", "sync"] | ["barrier", "sync", "aligned"] => {
             operands.source().map(|_| Some(Action::Barrier))?
@@ -72,9 +106,14 @@ pub fn decode(opcode: &[&str], operands: &mut Operands<'_>) -> Result<Action> {
             access::decode(opcode, operands)?
         }
         ["bar" | "shfl" | "vote" | "redux" | "match", ..] => collective::decode(opcode, operands)?,
+        ["mma" | "ldmatrix", ..] => matrix::decode(opcode, operands)?,
+        ["cp", "async", modifiers @ ..] => copy::decode(modifiers, operands)?,
         ["cvt", modifiers @ ..] => convert::decode(modifiers, operands)?,
         [name @ ("mov" | "selp"), kind] => moves::decode(name, kind, operands)?,
         [name @ .., "f32"] => float::decode(name, operands)?,
+        [name @ .., kind @ ("f16" | "f16x2" | "bf16" | "bf16x2")] => {
+            halves::decode(name, kind, operands)?
+        }
         [name @ .., kind] => integer::decode(name, kind, operands)?,
         [] => None,
     };

@@ -76,6 +76,20 @@ const EXAMPLES: &[(&str, u32)] = &[
     ("setp.gtu.f32 %p, 0f7FC00000, 0f00000000; selp.u32 %r, 7, 8, %p;", 7),
     ("setp.num.f32 %p, 0f7FC00000, 0f00000000; selp.u32 %r, 7, 8, %p;", 8),
     ("setp.ge.f32 %p, 0f80000000, 0f00000000; selp.u32 %r, 7, 8, %p;", 7),
+    ("cvt.rn.f16x2.e4m3x2 %r, 0xfe01;", 0xdf00_1800),
+    ("cvt.rn.f16x2.e4m3x2 %r, 0x80ff;", 0x8000_7fff),
+    ("add.rn.f16x2 %r, 0x3c013c00, 0x10001000;", 0x3c02_3c00),
+    ("sub.rn.bf16x2 %r, 0x7f804040, 0x7f803f80;", 0x7fff_4000),
+    ("mul.rn.bf16x2 %r, 0xbf800001, 0x00007e80;", 0x8000_3c00),
+    ("neg.f16x2 %r, 0x00003c00;", 0x8000_bc00),
+    // The products lie halfway between two values, and the smallest addend decides.
+    ("fma.rn.bf16x2 %r, 0x3f883f88, 0x3f883f88, 0x00018001;", 0x3f91_3f90),
+    ("fma.rn.f16 %h, 0x3c20, 0x3c10, 0x0001; cvt.u32.u16 %r, %h;", 0x3c31),
+    (
+        "and.b32 %s, %t, 1; all: .branchtargets even, odd; brx.idx %s, all;
+        even: mov.u32 %r, 2; bra end; odd: mov.u32 %r, 3; end: bar.sync 0;",
+        3,
+    ),
 ];
 
 #[test]

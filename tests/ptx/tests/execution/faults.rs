@@ -19,6 +19,7 @@ fn what_is_unknown_is_refused_at_load_even_if_it_would_never_run() {
         ("add.f32 %r, %r, %r;", "unknown instruction add.f32"),
         ("mul.rn.ftz.f32 %r, %r, %r;", "unknown instruction mul.rn.ftz.f32"),
         ("div.approx.f32 %r, %r, %r;", "unknown instruction div.approx.f32"),
+        ("mul.bf16x2 %r, %r, %r;", "unknown instruction mul.bf16x2"),
         ("add.rn.f64 %d, %d, %d;", "unknown instruction add.rn.f64"),
         ("cvt.rz.f16.f32 %h, %r;", "unknown instruction cvt.rz.f16.f32"),
         ("prmt.b32.f4e %r, %r, %r, %r;", "unknown instruction prmt.b32.f4e"),

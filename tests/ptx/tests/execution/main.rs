@@ -2,6 +2,7 @@
 
 mod arithmetic;
 mod faults;
+mod matrix;
 mod warps;
 
 use std::slice;
