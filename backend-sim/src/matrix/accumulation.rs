@@ -1,6 +1,7 @@
 //! How a matrix core adds sixteen products to a sum.
 
 use std::array::from_fn;
+use std::hint::black_box;
 
 use moeity_kernels::{Target, Vendor};
 
@@ -191,8 +192,10 @@ fn step<const FROM: usize, const TO: usize, const BITS: i32>(
     // Sixteen products fit an `i32`, but not with the sum.
     let mut products = [0i32; 16];
     for k in FROM..TO {
+        // Or the optimiser vectorises along k, and gathers.
+        let values = black_box(&rows[k].values);
         for (row, total) in products.iter_mut().enumerate() {
-            *total += cut(rows[k].values[row] * column.values[k], row);
+            *total += cut(values[row] * column.values[k], row);
         }
     }
     for (row, sum) in sums.iter_mut().enumerate() {

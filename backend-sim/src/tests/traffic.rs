@@ -6,14 +6,17 @@ use std::thread;
 
 use half::bf16;
 use moeity_core::DType::{BF16, F8E4M3Fn, F32, I32, U8};
+use moeity_core::ops::Address;
 use moeity_core::{
     Buffer, Combine, Dispatch, Endpoint, Exchange, ExchangeSpec, Layout, Moe, Permute, Result,
     RouteInput, Router, ScaleLayout, Sort, Spec, Stream,
 };
 
-use super::LANES;
 use super::counter::{Counts, count};
-use crate::{Lanes, Simulator};
+use super::{LANES, Probe};
+use crate::clock::Peers;
+use crate::grid::Worker;
+use crate::{Lanes, MatrixCores, Simulator};
 
 const HIDDEN: usize = 7168;
 const ROW: usize = 2 * HIDDEN;
@@ -244,4 +247,17 @@ fn step(exchange: &mut Exchange, stream: &Stream, routes: &Routes) -> Result<()>
         round.send_back()?;
     }
     step.combine(output.view_mut(BF16, TOKENS, HIDDEN)?).map(drop)
+}
+
+#[test]
+#[cfg_attr(not(sanitizer = "traffic"), ignore = "needs MOEITY_SANITIZER=traffic")]
+fn copies_and_streaming_loads_count_as_chunks() -> Result<()> {
+    let buffer = Buffer::new(&stream(Lanes::ThirtyTwo), 6144)?;
+    let data = Address(buffer.view(U8, 1, 1)?.address());
+    for name in ["neighbours_copy", "product_bf16"] {
+        let probe = Probe::on(name, MatrixCores::Nvidia);
+        let run = || probe.run_among(&mut Worker::borrow(), &Peers::new(), data, data).unwrap();
+        assert_eq!(count(run)[0].wide, 128 * 16, "{name}");
+    }
+    Ok(())
 }
