@@ -21,6 +21,10 @@ pub const LOG_SERIES: [f32; 5] = [2.0 / 11.0, 2.0 / 9.0, 2.0 / 7.0, 2.0 / 5.0, 2
 pub const TANH_NEAR: f32 = 0.25;
 /// The coefficients of tanh(x) / x in x², the highest power first.
 pub const TANH_SERIES: [f32; 5] = [62.0 / 2835.0, -17.0 / 315.0, 2.0 / 15.0, -1.0 / 3.0, 1.0];
+/// 2·√(2/π). GELU's (1 + tanh x) / 2 is σ(2x).
+pub const GELU_SLOPE: f32 = 2.0 * 0.797_884_6;
+/// The coefficient of x³ in GELU's tanh form.
+pub const GELU_CUBIC: f32 = 0.044_715;
 /// Above this softplus(x) is x.
 pub const SOFTPLUS_LINEAR: f32 = 20.0;
 /// How many interleaved partial sums [`sum`] keeps.

@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use moeity_core::ops::{Delivery, FAILED, MISPLACED, WeightEntry, header, record, report, stamp};
+use moeity_core::ops::{Delivery, FAILED, MISPLACED, header, record, report, stamp};
 use moeity_core::{DType, Faults, Phase, Score, fp8, limits, math};
 
 /// Threads that do arithmetic together.
@@ -19,6 +19,8 @@ pub(crate) const ITEM_BYTES: usize = 16;
 pub(crate) const DESTINATION_BYTES: usize = 40;
 /// Input rows that share one pass over the weights.
 pub(crate) const TILE_ROWS: usize = 4;
+/// The weights that a block brings to the matrix cores in one step.
+pub(crate) const STAGE_WEIGHTS: usize = 8192;
 
 pub(crate) fn type_code(dtype: DType) -> u32 {
     dtype as u32
@@ -42,7 +44,7 @@ pub(crate) fn declarations() -> String {
         ("ITEM_BYTES", ITEM_BYTES as u32),
         ("DESTINATION_BYTES", DESTINATION_BYTES as u32),
         ("TILE_ROWS", TILE_ROWS as u32),
-        ("ENTRY_WORDS", (size_of::<WeightEntry>() / size_of::<u64>()) as u32),
+        ("STAGE_WEIGHTS", STAGE_WEIGHTS as u32),
         ("MAX_TOP_K", limits::MAX_TOP_K as u32),
         ("MAX_GROUPS", limits::MAX_GROUPS as u32),
         ("FP8_GROUP", fp8::GROUP as u32),
@@ -50,6 +52,8 @@ pub(crate) fn declarations() -> String {
         ("F16", type_code(DType::F16)),
         ("BF16", type_code(DType::BF16)),
         ("I64", type_code(DType::I64)),
+        ("U8", type_code(DType::U8)),
+        ("E4M3_FNUZ", type_code(DType::F8E4M3Fnuz)),
         ("SOFTMAX", score_code(Score::Softmax)),
         ("SIGMOID", score_code(Score::Sigmoid)),
         ("SQRT_SOFTPLUS", score_code(Score::SqrtSoftplus)),
@@ -92,6 +96,8 @@ pub(crate) fn declarations() -> String {
         ("LN2_HIGH", math::LN2_HIGH),
         ("LN2_LOW", math::LN2_LOW),
         ("SOFTPLUS_LINEAR", math::SOFTPLUS_LINEAR),
+        ("TANH_NEAR", math::TANH_NEAR),
+        ("GELU_CUBIC", math::GELU_CUBIC),
         ("MIN_AMAX", fp8::MIN_AMAX),
     ];
     let mut text = format!("[[maybe_unused]] constexpr u64 FAILED = {FAILED}ull;\n");
@@ -101,7 +107,7 @@ pub(crate) fn declarations() -> String {
     for (name, value) in floats {
         let _ = writeln!(text, "[[maybe_unused]] constexpr float {name} = {};", literal(value));
     }
-    text + &horner("exp_series", &math::EXP_SERIES) + &horner("log_series", &math::LOG_SERIES)
+    text + &horner("exp_series", &math::EXP_SERIES) + &horner("log_series", &math::LOG_SERIES) + &horner("tanh_series", &math::TANH_SERIES)
 }
 
 /// The value's exact decimal as a double, so that no compiler's rounding matters.

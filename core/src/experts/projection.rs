@@ -10,6 +10,7 @@ pub struct Projection<'w> {
     backend: Backend,
     weight: View<'w>,
     bias: Option<View<'w>>,
+    may_use_matrix_cores: bool,
 }
 
 impl<'w> Projection<'w> {
@@ -20,13 +21,23 @@ impl<'w> Projection<'w> {
         positive("rows of weight", weight.rows())?;
         at_most("the number of a projection's outputs", weight.rows(), MAX_HIDDEN)?;
         backend.ops.prepare(KernelSet::Projection)?;
-        Ok(Self { backend: backend.clone(), weight, bias: None })
+        Ok(Self { backend: backend.clone(), weight, bias: None, may_use_matrix_cores: false })
     }
 
     /// Adds a value to each output (gpt-oss). It is not the router's selection bias.
     #[must_use]
     pub fn bias(self, bias: View<'w>) -> Self {
         Self { bias: Some(bias), ..self }
+    }
+
+    /// Loads the kernels that multiply on a GPU's matrix cores, which then take any input that has the weight's
+    /// 16-bit type. Nothing is rounded, but the sums' last bits differ. Other inputs and other devices are not affected.
+    pub fn on_matrix_cores(self) -> Result<Self> {
+        let may_use_matrix_cores = self.weight.dtype() != DType::F32;
+        if may_use_matrix_cores {
+            self.backend.ops.prepare(KernelSet::TiledProjection)?;
+        }
+        Ok(Self { may_use_matrix_cores, ..self })
     }
 
     /// The weight, `[outputs, hidden]`.
@@ -45,6 +56,7 @@ impl<'w> Projection<'w> {
             weight: stream.matrix("weight", self.weight, DType::FLOATS, [outputs, hidden])?,
             bias: bias.transpose()?,
             output: stream.matrix("output", output.view, &[DType::F32], [tokens, outputs])?,
+            may_use_matrix_cores: self.may_use_matrix_cores && input.dtype() == self.weight.dtype(),
         };
         if tokens == 0 {
             return Ok(());

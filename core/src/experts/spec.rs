@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::math::{sigmoid, tanh};
+use crate::math::{GELU_CUBIC, GELU_SLOPE, sigmoid, tanh};
 use crate::{Error, Result};
 
 /// The activation and the precision of a [`GatedMlp`](crate::GatedMlp). By default, SiLU in f32.
@@ -106,12 +106,10 @@ impl Activation {
     #[doc(hidden)]
     #[inline(always)]
     pub fn of_gate(self, g: f32) -> f32 {
-        /// 2·√(2/π), since (1 + tanh x) / 2 is σ(2x).
-        const GELU: f32 = 2.0 * 0.797_884_6;
         let silu = |x: f32| x * sigmoid(x);
         match self {
             Self::Silu => silu(g),
-            Self::GeluTanh => g * sigmoid(GELU * (g + 0.044_715 * g * g * g)),
+            Self::GeluTanh => g * sigmoid(GELU_SLOPE * (g + GELU_CUBIC * g * g * g)),
             Self::Relu => at_least(g, 0.0),
             Self::ReluSquared => at_least(g, 0.0) * at_least(g, 0.0),
             Self::ClampedSilu { limit } => silu(at_most(g, limit)),

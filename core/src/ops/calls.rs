@@ -249,4 +249,6 @@ pub struct ProjectCall {
     pub bias: Option<Matrix>,
     /// Output: f32 [T, N].
     pub output: Matrix,
+    /// Whether a GPU's matrix cores may do it. If so, `input` and `weight` have the same 16-bit type.
+    pub may_use_matrix_cores: bool,
 }

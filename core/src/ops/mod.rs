@@ -68,6 +68,8 @@ pub enum KernelSet<'a> {
     },
     /// [`Multiplying::project`].
     Projection,
+    /// The same with [`ProjectCall::may_use_matrix_cores`].
+    TiledProjection,
     /// [`Multiplying::gated_mlp`]. A backend refuses a shape that it cannot run.
     GatedMlp(&'a MlpShape),
     /// The all-to-all.

@@ -40,8 +40,9 @@ impl<D: Driver> Gpu<D> {
                 if limit < needed {
                     return Err(unfit(format!("it fits {limit} threads a block, not {needed}")));
                 }
-                if kernel.max_shared_bytes() > DEFAULT_SHARED_BYTES {
-                    driver.allow_shared_bytes(function, kernel.max_shared_bytes())?;
+                let shared_bytes = kernel.shared_bytes_on(self.images.target());
+                if shared_bytes > DEFAULT_SHARED_BYTES {
+                    driver.allow_shared_bytes(function, shared_bytes)?;
                 }
                 Ok((handle, function))
             };

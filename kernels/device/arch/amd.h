@@ -68,6 +68,9 @@ MO_INLINE u32 opaque(u32 x) {
     return x;
 }
 
+// A value that is the same in all lanes of the wave. Branches on it then need no mask.
+MO_INLINE u32 uniform(u32 x) { return __builtin_amdgcn_readfirstlane(x); }
+
 MO_INLINE void sync_block() {
     __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
     __builtin_amdgcn_s_barrier();

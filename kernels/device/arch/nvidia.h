@@ -40,6 +40,8 @@ MO_INLINE u32 opaque(u32 x) {
     return x;
 }
 
+MO_INLINE u32 uniform(u32 x) { return x; }
+
 MO_INLINE void sync_block() { __syncthreads(); }
 MO_INLINE void sync_wave() { __syncwarp(); }
 MO_INLINE u64 wave_ballot(bool vote) { return __ballot_sync(~0u, vote); }

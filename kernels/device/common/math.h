@@ -53,6 +53,12 @@ MO_INLINE float sigmoid_power(float x) { return exponential(-magnitude(x)); }
 MO_INLINE float sigmoid_from(float x, float power) { return (x >= 0.0f ? 1.0f : power) / (1.0f + power); }
 MO_INLINE float sigmoid(float x) { return sigmoid_from(x, sigmoid_power(x)); }
 
+MO_INLINE float hyperbolic_tangent(float x) {
+    if (magnitude(x) < TANH_NEAR) return x * tanh_series(x * x);
+    const float power = exponential(-2.0f * magnitude(x));
+    return as_f32(as_u32((1.0f - power) / (1.0f + power)) | (as_u32(x) & ~MAGNITUDE_BITS));
+}
+
 MO_INLINE float sqrt_softplus(float x) {
     return square_root(x > SOFTPLUS_LINEAR ? x : log_one_plus(exponential(x)));
 }

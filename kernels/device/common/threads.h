@@ -47,6 +47,15 @@ MO_INLINE float team_sum(float x) {
     return x + swap_float<1>(x);
 }
 
+// The sum of this lane's value and the earlier lanes'.
+MO_INLINE u32 team_scan(u32 x) {
+    MO_UNROLL for (u32 step = 1; step < TEAM; step *= 2) {
+        const u32 before = team_shuffle(x, (team_lane() - step) % TEAM);
+        if (team_lane() >= step) x += before;
+    }
+    return x;
+}
+
 // Gives each lane that has a key the next number of that key's counter, in lane order. Keys are
 // below `keys`, and the counters are this wave's alone.
 MO_INLINE u32 take_number(bool has_key, u32 key, u32 keys, u32* counters) {
@@ -72,11 +81,7 @@ MO_INLINE void block_scan(u32* values, u32 count, u32* spare) {
     u32 own = 0;
     for (u32 i = begin; i < lesser(begin + each, count); ++i) own += values[i];
 
-    u32 inclusive = own;
-    MO_UNROLL for (u32 step = 1; step < TEAM; step *= 2) {
-        const u32 before = team_shuffle(inclusive, (team_lane() - step) % TEAM);
-        if (team_lane() >= step) inclusive += before;
-    }
+    const u32 inclusive = team_scan(own);
     if (team_lane() == TEAM - 1) spare[thread_index() / TEAM] = inclusive;
     sync_block();
 

@@ -1,4 +1,4 @@
-// The bundled matrix products, aimed at decoding: weights stream through once for every four rows.
+// Matrix products in f32, aimed at decoding: weights stream through once for every four rows.
 //
 // A team multiplies two rows of weights by up to four rows of input. Lane l adds up the eights
 // l, l + 32, ... of a product in order, and the lanes' sums meet in team_sum's tree. That order
@@ -10,37 +10,64 @@
 #include "common/access.h"
 #include "common/math.h"
 #include "common/threads.h"
+#include "gemm/activation.h"
+#include "gemm/operands.h"
 #include "generated.h"
 
 namespace mo {
 
-struct Pair {
-    const u8* rows[2];
-    u32 dtype;
+// A gate's row and its up row, or the rows of two outputs, by up to four rows of an expert.
+struct Item {
+    u32 expert, pair, first_row, rows;
 };
 
-template <bool WIDE>
-MO_INLINE void accumulate(const Pair& pair, const Rows& input, u32 first_row, u32 rows, u32 length,
-                          float (&sums)[2 * TILE_ROWS]) {
-    constexpr u32 DEPTH = WIDE ? 2 : 1;
+using PairSums = float[2 * TILE_ROWS];
+
+MO_INLINE void add_products(const Eight (&weights)[2], const Eight& x, u32 row, PairSums& sums) {
+    MO_UNROLL for (u32 i = 0; i < 8; ++i) {
+        sums[2 * row] = fused(weights[0].values[i], x.values[i], sums[2 * row]);
+        sums[2 * row + 1] = fused(weights[1].values[i], x.values[i], sums[2 * row + 1]);
+    }
+}
+
+// For rows of aligned eights.
+MO_INLINE void accumulate_wide(const ProductArgs& a, const Item& item, const u64 (&pair)[2], PairSums& sums) {
+    constexpr u32 DEPTH = 2;
+    const Rows& input = a.tokens.rows;
+    const u32 length = a.depth, type = a.first.float_type;
     MO_NO_UNROLL for (u32 base = team_lane() * 8; base < length; base += DEPTH * TEAM * 8) {
         Packed packed[DEPTH][2] = {};
         MO_UNROLL for (u32 i = 0; i < 2 * DEPTH; ++i) {
             const u32 column = base + i / 2 * TEAM * 8;
-            if (column < length) packed[i / 2][i % 2] = load_eight<WIDE>(pair.rows[i % 2], column, length, pair.dtype);
+            if (column < length) packed[i / 2][i % 2] = load_eight<true>(global_bytes(pair[i % 2]), column, length, type);
         }
         MO_UNROLL for (u32 step = 0; step < DEPTH; ++step) {
             const u32 column = base + step * TEAM * 8;
             if (column >= length) continue;
-            const Eight w[2] = {unpack(packed[step][0], pair.dtype), unpack(packed[step][1], pair.dtype)};
+            const Eight weights[2] = {unpack(packed[step][0], type), unpack(packed[step][1], type)};
             MO_UNROLL for (u32 row = 0; row < TILE_ROWS; ++row) {
-                if (row >= rows) continue;
-                const u8* from = row_at(input, first_row + row);
-                const Eight x = unpack(load_eight<WIDE>(from, column, length, input.dtype), input.dtype);
-                MO_UNROLL for (u32 i = 0; i < 8; ++i) {
-                    sums[2 * row] = fused(w[0].values[i], x.values[i], sums[2 * row]);
-                    sums[2 * row + 1] = fused(w[1].values[i], x.values[i], sums[2 * row + 1]);
-                }
+                if (row >= item.rows) continue;
+                const Packed x = load_eight<true>(row_at(input, item.first_row + row), column, length, input.dtype);
+                add_products(weights, unpack(x, input.dtype), row, sums);
+            }
+        }
+    }
+}
+
+// The same sums, from any floats and from FP8 tokens.
+MO_INLINE void accumulate_any(const ProductArgs& a, const Item& item, PairSums& sums) {
+    MO_NO_UNROLL for (u32 column = team_lane() * 8; column < a.depth; column += TEAM * 8) {
+        Eight weights[2] = {};
+        MO_NO_UNROLL for (u32 i = 0; i < 2; ++i) {
+            const ProductArgs& fresh = afresh(a);
+            const WeightRow at = weight_row<2>(fresh, item.pair, i);
+            weights[0] = weights[1];
+            if (at.exists) weights[1] = load_weights(matrix_of(fresh, item.expert, at.is_second), at.stored, column, fresh.depth);
+        }
+        MO_NO_UNROLL for (u32 row = 0; row < item.rows; ++row) {
+            const Eight x = load_tokens(afresh(a).tokens, item.first_row + row, column, a.depth);
+            MO_UNROLL for (u32 i = 0; i < TILE_ROWS; ++i) {
+                if (i == row) add_products(weights, x, i, sums);
             }
         }
     }
@@ -48,7 +75,7 @@ MO_INLINE void accumulate(const Pair& pair, const Rows& input, u32 first_row, u3
 
 // One level of the tree for several sums at once: each half of the lanes goes on with half of them.
 template <u32 MASK>
-MO_INLINE void fold_sums(float (&sums)[2 * TILE_ROWS]) {
+MO_INLINE void fold_sums(PairSums& sums) {
     constexpr u32 HALF = MASK / 4;
     const bool is_upper = (team_lane() & MASK) != 0;
     MO_UNROLL for (u32 i = 0; i < HALF; ++i) {
@@ -58,15 +85,18 @@ MO_INLINE void fold_sums(float (&sums)[2 * TILE_ROWS]) {
 }
 
 // Lane l gets the product of input row l / 8 and weight row l / 4 mod 2.
-MO_INLINE float multiply_tile(const Pair& pair, const Rows& input, u32 first_row, u32 rows, u32 length) {
+MO_INLINE float multiply_pair(const ProductArgs& a, const Item& item) {
     static_assert(TILE_ROWS == 4, "the tree hands eight sums to 32 lanes");
-    const u64 addresses =
-        address_of(pair.rows[0]) | address_of(pair.rows[1]) | address_of(input.address) | input.stride;
-    float sums[2 * TILE_ROWS] = {};
-    if (addresses % 16 == 0 && length % 8 == 0) {
-        accumulate<true>(pair, input, first_row, rows, length, sums);
+    u64 pair[2];
+    MO_UNROLL for (u32 i = 0; i < 2; ++i) {
+        const WeightRow at = weight_row<2>(a, item.pair, i);
+        pair[i] = row_address(matrix_of(a, item.expert, at.is_second).entry.codes, at.stored - !at.exists);
+    }
+    PairSums sums = {};
+    if (a.tokens.is_plain && !a.first.is_transposed && !a.second.is_transposed && (pair[0] | pair[1]) % 16 == 0) {
+        accumulate_wide(afresh(a), item, pair, sums);
     } else {
-        accumulate<false>(pair, input, first_row, rows, length, sums);
+        accumulate_any(a, item, sums);
     }
     fold_sums<16>(sums);
     fold_sums<8>(sums);
@@ -75,91 +105,36 @@ MO_INLINE float multiply_tile(const Pair& pair, const Rows& input, u32 first_row
     return sum + swap_float<1>(sum);
 }
 
-// A team's next (tile, pair) item. The grid's teams take items in turn, running on from one expert to the next.
-struct ItemCursor {
-    u32 pairs, tile, pair;
-};
-
-MO_INLINE ItemCursor first_item(u32 pairs) {
-    const u32 team = thread_in_grid() / TEAM;
-    return {pairs, team / pairs, team % pairs};
+MO_INLINE void write_pair(const ProductArgs& a, const Item& item, float sum) {
+    const u32 row = team_lane() / 8, member = team_lane() / 4 % 2;
+    const WeightRow at = weight_row<2>(a, item.pair, member);
+    if (a.has_bias) sum += load_bias(a, item.expert, at);
+    const float up = swap_float<4>(sum);
+    const bool is_paired = a.pairing != UNPAIRED;
+    if (team_lane() % (is_paired ? 8 : 4) != 0 || row >= item.rows || !at.exists) return;
+    const u32 column = is_paired ? item.pair : 2 * item.pair + member;
+    store_float(row_at(a.output, item.first_row + row), column, a.output.dtype, activate(a, sum, up));
 }
 
-// Calls `work(pair, first row, rows)` for this team's items among rows `begin` to `end`.
-template <class Work>
-MO_INLINE void take_items(ItemCursor& cursor, u32 begin, u32 end, Work work) {
-    const u32 tiles = divide_up(end - begin, TILE_ROWS);
-    while (cursor.tile < tiles) {
-        const u32 first_row = begin + cursor.tile * TILE_ROWS;
-        work(cursor.pair, first_row, lesser(end - first_row, TILE_ROWS));
-        cursor.pair += grid_threads() / TEAM;
-        cursor.tile += cursor.pair / cursor.pairs;
-        cursor.pair %= cursor.pairs;
-    }
-    cursor.tile -= tiles;
-}
-
-// Writes output columns 2 pair and 2 pair + 1 of a tile.
-MO_INLINE void linear_tile(const Rows& weight, const Values& bias, const Rows& input, u32 length,
-                           const Rows& output, u32 pair, u32 first_row, u32 rows) {
-    const u32 second = lesser(2 * pair + 1, weight.count - 1);
-    const Pair weights = {{row_at(weight, 2 * pair), row_at(weight, second)}, weight.dtype};
-    float sum = multiply_tile(weights, input, first_row, rows, length);
-    const u32 row = team_lane() / 8, column = 2 * pair + team_lane() / 4 % 2;
-    if (team_lane() % 4 != 0 || row >= rows || column >= weight.count) return;
-    if (bias.address) sum += load_float(bias.address, column, bias.dtype);
-    store_float(row_at(output, first_row + row), column, output.dtype, sum);
-}
-
-MO_INLINE void project(const ProjectArgs& a) {
-    ItemCursor cursor = first_item(divide_up(a.weight.count, 2));
-    take_items(cursor, 0, a.input.count, [&](u32 pair, u32 first_row, u32 rows) {
-        linear_tile(a.weight, a.bias, a.input, a.hidden, a.output, pair, first_row, rows);
-    });
-}
-
-// Matrix 0, 1 or 2 of an expert: gate, up or down.
-MO_INLINE Rows expert_matrix(const MlpArgs& a, u32 expert, u32 matrix, u32 rows) {
-    const u64* entry = a.table + (expert * 3 + matrix) * ENTRY_WORDS;
-    const u64 first = entry[0] + (matrix == 1 ? a.up_row : 0) * entry[1];
-    return {global_bytes(first), entry[1] * (matrix == 2 ? 1 : a.row_step), a.weight_type, rows};
-}
-
-// Calls `work(expert, pair, first row, rows)` for this team's items. Idle experts cost a ballot.
-template <class Work>
-MO_INLINE void for_each_item(const MlpArgs& a, u32 pairs, Work work) {
-    ItemCursor cursor = first_item(pairs);
+// The grid's teams take items in turn, running on from one expert to the next. Idle experts cost a ballot.
+MO_INLINE void multiply_scalars(const ProductArgs& a) {
+    u32 tile = thread_in_grid() / TEAM / a.weight_tiles, pair = thread_in_grid() / TEAM % a.weight_tiles;
     for (u32 base = 0; base < a.experts; base += TEAM) {
-        u32 begin = 0, count = 0;
-        if (base + team_lane() < a.experts) {
-            begin = a.offsets ? lesser(a.offsets[base + team_lane()], a.input.count) : 0;
-            count = lesser(a.counts ? a.counts[base + team_lane()] : NONE, a.input.count - begin);
-        }
-        for (u32 busy = team_ballot(count != 0); busy; busy &= busy - 1) {
-            const u32 lane = lowest_bit(busy), first = team_shuffle(begin, lane);
-            take_items(cursor, first, first + team_shuffle(count, lane),
-                 [&](u32 pair, u32 first_row, u32 rows) { work(base + lane, pair, first_row, rows); });
+        const Segment own = segment_of(afresh(a), base + team_lane());
+        for (u32 busy = team_ballot(own.count != 0); busy; busy &= busy - 1) {
+            const u32 lane = lowest_bit(busy), begin = team_shuffle(own.begin, lane), count = team_shuffle(own.count, lane);
+            const u32 tiles = divide_up(count, TILE_ROWS);
+            while (tile < tiles) {
+                const Item item = {base + lane, pair, begin + tile * TILE_ROWS, lesser(count - tile * TILE_ROWS, TILE_ROWS)};
+                const float sum = multiply_pair(afresh(a), item);
+                write_pair(afresh(a), item, sum);
+                pair += grid_threads() / TEAM;
+                tile += pair / a.weight_tiles;
+                pair %= a.weight_tiles;
+            }
+            tile -= tiles;
         }
     }
-}
-
-MO_INLINE void gate_and_up(const MlpArgs& a) {
-    for_each_item(a, a.intermediate, [&](u32 expert, u32 column, u32 first_row, u32 rows) {
-        const Pair pair = {{row_at(expert_matrix(a, expert, 0, a.intermediate), column),
-                            row_at(expert_matrix(a, expert, 1, a.intermediate), column)},
-                           a.weight_type};
-        const float gate = multiply_tile(pair, a.input, first_row, rows, a.hidden);
-        const float up = swap_float<4>(gate);
-        if (team_lane() % 8 != 0 || team_lane() / 8 >= rows) return;
-        store(row_at(a.inner, first_row + team_lane() / 8), column, gate * sigmoid(gate) * up);
-    });
-}
-
-MO_INLINE void down(const MlpArgs& a) {
-    for_each_item(a, divide_up(a.hidden, 2), [&](u32 expert, u32 pair, u32 first_row, u32 rows) {
-        const Rows weight = expert_matrix(a, expert, 2, a.hidden);
-        linear_tile(weight, Values{}, a.inner, a.intermediate, a.output, pair, first_row, rows);
-    });
 }
 
 }  // namespace mo

@@ -1,10 +1,12 @@
 //! The kernels' arguments. `moeity_core::ops` explains the fields that come straight from a call.
 
 mod exchange;
+mod product;
 mod stages;
 mod timeline;
 
 pub(crate) use exchange::{HandshakeArgs, InboxArgs, RanksArgs, SendArgs};
+pub(crate) use product::{Pairing, ProductArgs, Storage, Tokens, WeightEntry};
 pub(crate) use stages::*;
 pub(crate) use timeline::MarkArgs;
 
@@ -13,6 +15,8 @@ pub(crate) fn declarations() -> String {
     [
         stages::declarations(),
         exchange::declarations(),
+        product::declarations(),
+        product::constants(),
         timeline::declarations(),
         timeline::constants(),
     ]

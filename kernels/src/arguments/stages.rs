@@ -198,31 +198,6 @@ twins! {
         weights_applied: bool,
         is_wide: bool,
     }
-
-    struct ProjectArgs {
-        input: Rows,
-        weight: Rows,
-        output: Rows,
-        bias: Values,
-        hidden: u32,
-    }
-
-    struct MlpArgs {
-        input: Rows,
-        /// f32 [rows, intermediate], between the two launches.
-        inner: Rows,
-        output: Rows,
-        table: Pointer<u64>,
-        offsets: Pointer<u32>,
-        counts: Pointer<u32>,
-        experts: u32,
-        hidden: u32,
-        intermediate: u32,
-        weight_type: u32,
-        /// The stored row of the first up product, and from one gate or up product to the next.
-        up_row: u32,
-        row_step: u32,
-    }
 }
 
 impl RowIndex {

@@ -2,7 +2,7 @@
 
 use super::{Description, Role, Variant};
 use crate::arguments::{
-    CombineArgs, HandshakeArgs, InboxArgs, MarkArgs, MlpArgs, PermuteArgs, ProjectArgs, RanksArgs,
+    CombineArgs, HandshakeArgs, InboxArgs, MarkArgs, PermuteArgs, ProductArgs, RanksArgs,
     RouteArgs, SendArgs, SortArgs,
 };
 use crate::twin::Twin;
@@ -17,6 +17,14 @@ fn large_shared_memory(target: Target) -> bool {
     match target.vendor() {
         Vendor::Nvidia => target.version().0 >= 8,
         Vendor::Amd => target.version() == (9, 0x50),
+    }
+}
+
+/// Whether it has matrix instructions for both bf16 and f16 that `arch/matrix.h` knows.
+fn matrix_cores(target: Target) -> bool {
+    match target.vendor() {
+        Vendor::Nvidia => target.version().0 >= 8,
+        Vendor::Amd => matches!(target.version(), (9, 0x0a | 0x40..) | (11, _) | (12, ..0x50)),
     }
 }
 
@@ -83,17 +91,21 @@ families! {
     Combine(CombineArgs) in "rows/combine.cu", MovingRows {
         "combine" = "combine", 256 threads, 12 KiB, everywhere;
     }
-    /// The router's linear layer.
-    Project(ProjectArgs) in "gemm/scalar.cu", Multiplying {
-        "project" = "project", 256 threads, 0 KiB, everywhere;
+    /// A matrix product in f32.
+    Multiply(ProductArgs) in "gemm/scalar.cu", Multiplying {
+        "multiply_f32" = "multiply_scalars", 256 threads, 0 KiB, everywhere;
     }
-    /// The first half of the gated MLP.
-    GateAndUp(MlpArgs) in "gemm/scalar.cu", Multiplying {
-        "gate_and_up" = "gate_and_up", 256 threads, 0 KiB, everywhere;
+    /// A product on matrix cores, of weights that are rows of bf16 or f16. Each variant's tiles take more tokens.
+    Gemm(ProductArgs) in "gemm/tiled.cu", Tiled {
+        "gemm_16" = "multiply_floats<32, 16>", 256 threads, 72 KiB, matrix_cores;
+        "gemm_64" = "multiply_floats<64, 64>", 256 threads, 96 KiB, matrix_cores;
+        "gemm_128" = "multiply_floats<128, 128>", 256 threads, 96 KiB, matrix_cores;
     }
-    /// The second half of the gated MLP.
-    Down(MlpArgs) in "gemm/scalar.cu", Multiplying {
-        "down" = "down", 256 threads, 0 KiB, everywhere;
+    /// The same for weights in any format.
+    DecodingGemm(ProductArgs) in "gemm/tiled.cu", Tiled {
+        "decoding_gemm_16" = "multiply_decoded<32, 16>", 256 threads, 48 KiB, matrix_cores;
+        "decoding_gemm_64" = "multiply_decoded<64, 64>", 256 threads, 64 KiB, matrix_cores;
+        "decoding_gemm_128" = "multiply_decoded<128, 128>", 256 threads, 64 KiB, matrix_cores;
     }
     /// Finds each token's ranks, for rows by token.
     FindRanks(RanksArgs) in "exchange/send.cu", Sorting {

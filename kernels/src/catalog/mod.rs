@@ -8,7 +8,7 @@ use moeity_core::{Error, Result};
 
 use self::families::FAMILIES;
 pub use self::families::Family;
-use crate::Target;
+use crate::{Target, Vendor};
 
 /// What a kernel is for, and so what its compiled code must show.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,7 +52,7 @@ struct Variant {
 }
 
 impl Family {
-    /// The variant at this place in the family's table. Every target has the first.
+    /// The variant at this place in the family's table.
     pub const fn variant(self, variant: usize) -> Kernel {
         assert!(variant < FAMILIES[self as usize].variants.len(), "the family has fewer variants");
         let (mut index, mut earlier) = (variant, 0);
@@ -134,7 +134,18 @@ impl Kernel {
         self.variant().max_threads
     }
 
-    /// The most dynamic shared memory that a launch asks for.
+    /// The most dynamic shared memory that a launch asks for on `target`.
+    pub fn shared_bytes_on(self, target: Target) -> u32 {
+        // The table has NVIDIA's stages of a tiled product. AMD has one.
+        let stages = match (self.family, target.vendor()) {
+            (Family::Gemm, Vendor::Amd) => 3,
+            (Family::DecodingGemm, Vendor::Amd) => 2,
+            _ => 1,
+        };
+        self.max_shared_bytes() / stages
+    }
+
+    /// The most dynamic shared memory that a launch asks for on any target.
     pub const fn max_shared_bytes(self) -> u32 {
         self.variant().max_shared_bytes
     }
@@ -190,18 +201,27 @@ mod tests {
     }
 
     #[test]
-    fn a_target_has_every_family_but_only_some_variants() {
-        for (name, has_large) in [
-            ("sm_75", false),
-            ("sm_80", true),
-            ("sm_90a", true),
-            ("gfx942", false),
-            ("gfx950", true),
-            ("gfx1201", false),
+    fn only_large_sorts_and_matrix_cores_depend_on_the_target() {
+        for (name, has_large, has_cores) in [
+            ("sm_75", false, false),
+            ("sm_80", true, true),
+            ("sm_90a", true, true),
+            ("gfx908", false, false),
+            ("gfx90a", false, true),
+            ("gfx90c", false, false),
+            ("gfx942", false, true),
+            ("gfx950", true, true),
+            ("gfx1030", false, false),
+            ("gfx1151", false, true),
+            ("gfx1201", false, true),
         ] {
-            let kernels = Kernel::of(name.parse().unwrap());
-            assert!(FAMILIES.iter().all(|it| kernels.contains(&it.family.kernel())), "{name}");
-            assert_eq!(kernels.contains(&Family::Sort.variant(1)), has_large, "{name}");
+            for &kernel in Kernel::ALL {
+                let expected = match kernel.role() {
+                    Role::Tiled => has_cores,
+                    _ => has_large || kernel != Family::Sort.variant(1),
+                };
+                assert_eq!(kernel.exists_on(name.parse().unwrap()), expected, "{kernel:?} on {name}");
+            }
         }
     }
 }

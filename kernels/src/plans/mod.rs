@@ -5,6 +5,7 @@ mod multiply;
 mod route;
 mod rows;
 mod sort;
+mod tiles;
 mod timeline;
 
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -36,7 +37,7 @@ struct Launcher {
     launches: AtomicU64,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 struct Grid {
     blocks: usize,
     threads: usize,
@@ -88,8 +89,9 @@ impl Operations for Launcher {
                 let chosen = chosen.chain([self.sort_kernel(experts)]).collect();
                 [chosen, first(&[Count, Permute, Quantize, Combine])].concat()
             }
-            KernelSet::Projection => first(&[Project]),
-            KernelSet::GatedMlp(shape) => multiply::kernels_for(shape)?,
+            KernelSet::Projection => first(&[Multiply]),
+            KernelSet::TiledProjection => tiles::Method::Floats.kernels_on(self.target),
+            KernelSet::GatedMlp(shape) => self.mlp_kernels(shape)?,
             KernelSet::Exchange => first(&[FindRanks, Handshake, Send, Receive, SendBack]),
             KernelSet::Timeline => first(&[Mark]),
         };
