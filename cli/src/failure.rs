@@ -1,6 +1,6 @@
 //! Why a command stops, and with which exit status.
 
-use std::fmt::Display;
+use std::fmt::{self, Display};
 use std::io::Write;
 use std::process::ExitCode;
 
@@ -39,6 +39,12 @@ impl Failure {
     pub fn report(self) -> ExitCode {
         tell("error", &self.message);
         ExitCode::from(self.status)
+    }
+}
+
+impl Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
     }
 }
 

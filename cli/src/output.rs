@@ -29,6 +29,15 @@ impl Output {
             true => serde_json::to_string_pretty(report).map_err(Failure::other)?,
             false => report.to_string(),
         };
+        self.write(&text)
+    }
+
+    /// Prints a line of a long command at once. Beside a JSON document it goes to standard error.
+    pub fn progress(self, line: impl Display) -> Result<()> {
+        Self { to_stderr: self.to_stderr || self.json, ..self }.write(&line.to_string())
+    }
+
+    fn write(self, text: &str) -> Result<()> {
         let out: &mut dyn Write = if self.to_stderr { &mut stderr() } else { &mut stdout().lock() };
         match writeln!(out, "{}", text.trim_end()).and_then(|()| out.flush()) {
             // A reader that has seen enough, like `head`, does not change the command's verdict.

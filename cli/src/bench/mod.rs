@@ -1,6 +1,7 @@
 //! `moeity bench`: each stage beside what the machine allows, measured in turns within one run.
 
 mod exchange;
+mod experts;
 mod layer;
 mod limits;
 mod stages;
@@ -26,6 +27,14 @@ pub struct Args {
     /// Use small shapes, as the reference and the simulator always do
     #[arg(long)]
     small: bool,
+    /// Time the bundled experts instead, with weights in these formats [default: all]
+    #[arg(long, value_name = "FORMAT,...", value_delimiter = ',', num_args = 0..=1)]
+    #[arg(conflicts_with = "only")]
+    experts: Option<Vec<experts::Format>>,
+    /// The batches of --experts [default: 1,4,16,64,512,2048,8192]
+    #[arg(long, value_name = "N,...", value_delimiter = ',', requires = "experts")]
+    #[arg(value_parser = clap::builder::RangedU64ValueParser::<usize>::new().range(1..))]
+    tokens: Vec<usize>,
 }
 
 #[derive(Serialize)]
@@ -83,6 +92,9 @@ pub fn execute(args: &Args, output: Output) -> Result<()> {
     let simulated = device.is_simulated();
     let is_small = args.small || simulated || backend.info().backend == "reference";
     let bench = Bench { stream: &backend.stream()?, only: &args.only, is_small };
+    if let Some(formats) = &args.experts {
+        return experts::execute(bench, formats, &args.tokens, output);
+    }
     let mut results = stages::routing(bench)?;
     results.extend(stages::rows(bench)?);
     results.extend(layer::layers(bench)?);

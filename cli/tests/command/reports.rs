@@ -83,6 +83,44 @@ fn bench_runs_only_what_is_named() {
 }
 
 #[test]
+fn bench_times_the_experts_in_every_format() {
+    let ran = Sandbox::new().moeity("bench --json --small --backend cpu --experts").succeeds();
+    let (report, mut rows) = (ran.json(), Vec::new());
+    for row in report["rows"].as_array().unwrap() {
+        let figure = |key: &str| row["figures"][key].as_f64().unwrap();
+        // Rounding to bf16 leaves some error, so none would mean that nothing was compared.
+        assert!((1e-4..1e-2).contains(&figure("error")) && row["failure"].is_null(), "{row}");
+        let bytes = 1e3 * figure("gb_per_s") * figure("experts_us") / figure("experts_hit");
+        let bits = 8.0 * bytes / f64::from(3 * 512 * 256);
+        let (format, hit) = (row["format"].as_str().unwrap(), figure("experts_hit"));
+        rows.push(format!("{format} {}: {hit} of {bits:.2} bits, {}", row["tokens"], row["aim"]));
+    }
+    let formats =
+        [("bf16", 16.0, 0.8), ("fp8", 8.0, 0.8), ("mxfp4", 4.25, 0.6), ("q4_k", 4.5, 0.6)];
+    let expected = formats.map(|(format, bits, aim)| {
+        ["1: 8", "20: 16"].map(|batch| format!("{format} {batch} of {bits:.2} bits, {aim}"))
+    });
+    assert_eq!(rows, expected.as_flattened());
+    assert!(ran.stderr.contains("\nq4_k       20 "), "{}", ran.stderr);
+}
+
+#[test]
+fn bench_goes_on_after_a_row_of_experts_fails() {
+    let sandbox = Sandbox::new();
+    let call = |flags| sandbox.moeity("bench --small --backend cpu").words(flags);
+    let ran = call("--experts fp8 --tokens 9999999999,65").command.output().unwrap();
+    let [text, errors] = [ran.stdout, ran.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+    assert_eq!((ran.status.code(), errors.as_str()), (Some(1), "error: 1 of 2 rows failed\n"));
+    let rows: Vec<_> = text.lines().filter(|line| line.starts_with("fp8")).collect();
+    assert!(rows[0].contains("FAILED") && rows[0].contains("above the limit"), "{text}");
+    assert!(rows[1].contains(" 65 ") && !rows[1].contains("FAILED"), "{text}");
+    call("--experts int3").fails(2, &["bf16, fp8, mxfp4, q4_k"]);
+    call("--experts --tokens 0").fails(2, &["--tokens"]);
+    call("--tokens 4").fails(2, &["--experts"]);
+    call("--experts --only layer").fails(2, &["cannot be used with"]);
+}
+
+#[test]
 fn a_missing_runtime_is_named() {
     let sandbox = Sandbox::new();
     let call = sandbox
