@@ -11,12 +11,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from kit import runner
-from kit.parts import MACHINE, PARTS
+from kit.parts import MACHINE, ON_REQUEST, PARTS
 from kit.settings import ROOT, Settings
 
 
 def _parts(text: str) -> list[str]:
-    known = [part.name for part in PARTS]
+    known = [part.name for part in PARTS + ON_REQUEST]
     for word in text.split(","):
         if word not in known:
             raise argparse.ArgumentTypeError(f"`{word}` is none of {', '.join(known)}")
@@ -31,6 +31,7 @@ def _positive(text: str) -> int:
 
 def _arguments() -> argparse.Namespace:
     limits = ", ".join(f"{part.name} {part.seconds:g} s" for part in PARTS)
+    limits += "".join(f"; only if named, {it.name} {it.seconds:g} s" for it in ON_REQUEST)
     parser = argparse.ArgumentParser("run", description=__doc__, epilog=f"The parts: {limits}.")
     add = parser.add_argument
     add("out", type=Path, metavar="OUT", help="the folder to write")
@@ -83,12 +84,13 @@ def _settings(arguments: argparse.Namespace, work: Path) -> Settings:
 
 def main() -> int:
     arguments = _arguments()
-    parts = [part for part in PARTS if part.name in (arguments.only or [part.name])]
+    names = arguments.only or [part.name for part in PARTS]
+    parts = [part for part in PARTS + ON_REQUEST if part.name in names]
     parts = [replace(part, seconds=arguments.limit or part.seconds) for part in [MACHINE, *parts]]
     # A part has a session of its own, so it ends with us only if we end it.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda number, _: sys.exit(128 + number))
-    runner.prepare(arguments.out, [MACHINE, *PARTS])
+    runner.prepare(arguments.out, [MACHINE, *PARTS, *ON_REQUEST])
     with tempfile.TemporaryDirectory(prefix="moeity-kit-", ignore_cleanup_errors=True) as work:
         # A cluster node's home may be read-only.
         for cache in ("MOEITY_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):

@@ -18,3 +18,5 @@ PARTS = [
     # Last, since a kernel that hangs under the tool may hold the card for a while.
     _part("sanitizer", "compute-sanitizer", 80),
 ]
+# These run only if `--only` names them, since the others leave no time.
+ON_REQUEST = [_part("experts", "The bundled experts", 120, log="bench")]
