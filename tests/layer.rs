@@ -5,9 +5,10 @@ mod common;
 use common::*;
 use moeity::backend::{Cpu, InstructionSet, reference};
 use moeity::{
-    DType, Error, ExchangeSpec, ExpertBatch, Forward, Layer, Layout, Spec, Stage, Stream, View,
-    ViewMut,
+    DType, Error, ExchangeSpec, ExpertBatch, Forward, Layer, Layout, ScaleLayout, Spec, Stage,
+    Stream, View, ViewMut,
 };
+use moeity_core::fp8::{self, Format};
 
 const LARGEST: moeity::Shape = (DType::F32, TOKENS, HIDDEN);
 
@@ -185,4 +186,65 @@ fn a_graph_outlives_the_growth_of_its_experts_scratch() {
     first.sibling(&[MlpWeights::new(square, square, square)]).unwrap().reserve(4096).unwrap();
     graph.replay().unwrap();
     assert!(output.to_vec::<f32>().unwrap().iter().all(|x| (x - 511.83).abs() < 0.01));
+}
+
+/// The tokens as an FP8 exchange delivers them.
+fn through_fp8(input: View<'_>, format: Format, layout: ScaleLayout) -> Vec<f32> {
+    let rows = (0..input.rows()).map(|row| input.host_row::<f32>(row).unwrap());
+    let group = |values: &'_ [f32]| {
+        let scale = format.scale(values);
+        let scale = if layout.is_ue8m0() { fp8::from_ue8m0(fp8::ue8m0(scale)) } else { scale };
+        let value = |x: &f32| format.decode(format.encode(x * (1.0 / scale))) * scale;
+        Vec::from_iter(values.iter().map(value))
+    };
+    rows.flat_map(|row| row.chunks(fp8::GROUP)).flat_map(group).collect()
+}
+
+#[test]
+fn an_fp8_exchange_has_the_bits_of_one_device_on_the_values_that_travel() {
+    use ScaleLayout::*;
+    let (model, streams) = (&Model::new(), [1, 2].map(cpu));
+    let types = [DType::F8E4M3Fn, DType::F8E4M3Fnuz].into_iter().cycle();
+    for (layout, dtype) in
+        [RowMajor, ColumnMajor, Ue8m0ColumnMajor, Ue8m0RowMajor].into_iter().zip(types)
+    {
+        // The routes are those of the tokens themselves, and the second pass is given them.
+        let stream = &streams[0];
+        let mut local = Layer::local(stream, &spec(), Layout::sorted(), LARGEST).unwrap();
+        let mut block = model.block(stream, 0..EXPERTS, local.max_rows().unwrap());
+        let mut expected = vec![0.0; TOKENS * HIDDEN];
+        block.pass(stream, &mut local, &mut expected).unwrap();
+        let (ids, weights) = local.routes().unwrap();
+        let (ids, weights) =
+            (stream.read::<i32>(ids).unwrap(), stream.read::<f32>(weights).unwrap());
+        let values = through_fp8(block.input, Format::of(dtype).unwrap(), layout);
+        let forward = Forward::with_routes(
+            View::new(&values, TOKENS, HIDDEN).unwrap(),
+            View::new(&ids, TOKENS, 3).unwrap(),
+            View::new(&weights, TOKENS, 3).unwrap(),
+            ViewMut::new(&mut expected, TOKENS, HIDDEN).unwrap(),
+        );
+        local.forward(stream, forward, &mut block.experts).unwrap();
+
+        let exchange = ExchangeSpec::new(&spec(), 2, TOKENS, HIDDEN, DType::F32)
+            .quantize(dtype, layout)
+            .capacity(50);
+        std::thread::scope(|scope| {
+            for (rank, mut layer) in parallel(&streams, &exchange).into_iter().enumerate() {
+                let (stream, expected, tokens) = (&streams[rank], &expected, [TOKENS, 5][rank]);
+                scope.spawn(move || {
+                    let mut block =
+                        model.block(stream, exchange.experts_of(rank), layer.max_rows().unwrap());
+                    let mut output = vec![0.0_f32; tokens * HIDDEN];
+                    let forward = Forward::new(
+                        block.input.slice_rows(0..tokens).unwrap(),
+                        &block.gate,
+                        ViewMut::new(&mut output, tokens, HIDDEN).unwrap(),
+                    );
+                    layer.forward(stream, forward, &mut block.experts).unwrap();
+                    assert!(output == expected[..output.len()], "{layout:?}, rank {rank}");
+                });
+            }
+        });
+    }
 }

@@ -56,11 +56,11 @@ impl Format {
     }
 
     /// The value of a code.
-    pub fn decode(self, code: u8) -> f32 {
-        if code == self.nan() || (self == Self::Fn && code == 0xff) {
+    pub const fn decode(self, code: u8) -> f32 {
+        if code == self.nan() || (matches!(self, Self::Fn) && code == 0xff) {
             return f32::NAN;
         }
-        let (exponent, mantissa) = ((code >> 3) & 0xf, u32::from(code & 7));
+        let (exponent, mantissa) = ((code >> 3) & 0xf, (code & 7) as u32);
         let units = if exponent == 0 { mantissa } else { (8 + mantissa) << (exponent - 1) };
         let magnitude = units as f32 / (4 << self.bias()) as f32;
         if code & 0x80 == 0 { magnitude } else { -magnitude }

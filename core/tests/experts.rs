@@ -1,8 +1,9 @@
-//! The bundled experts' activations, and what their constructors refuse.
+//! The bundled experts' activations, and what they refuse.
 
 use moeity_core::DType::{BF16, F8E4M3Fn, F32, I32, U8};
 use moeity_core::{
-    Activation, DType, GatedMlp, MlpSpec, MlpWeights, View, Weight, WeightFormat, reference,
+    Activation, DType, ExpertBatch, Experts, GatedMlp, Gather, Layout, MlpSpec, MlpWeights,
+    RowIndex, Shape, View, ViewMut, Weight, WeightFormat, reference,
 };
 
 #[test]
@@ -87,4 +88,49 @@ fn experts_that_do_not_go_together_are_refused() {
     let no_limit = MlpSpec::new().activation(Activation::ClampedSilu { limit: 0.0 });
     assert!(refusal(&[plain], no_limit).contains("finite and positive"));
     assert!(plain.unstack(3).unwrap_err().to_string().contains("equal rows for 3 experts"));
+}
+
+/// What one expert says to three rows of 640, with scales that may be column-major.
+fn run_rows(dtype: DType, scales: Option<(Shape, bool)>, gathers: bool) -> Result<(), String> {
+    let (stream, zeros) = (reference::backend().stream().unwrap(), [0_u32; 3 * 640]);
+    let view = |(dtype, rows, cols): Shape| {
+        let bytes = &bytemuck::cast_slice(&zeros)[..rows * cols * dtype.size()];
+        View::from_bytes(bytes, dtype, rows, cols).unwrap()
+    };
+    let weights = MlpWeights::new(view((F32, 1, 640)), view((F32, 1, 640)), view((F32, 640, 1)));
+    let index = RowIndex::new(Layout::sorted(), View::vector(&[3_u32]), View::vector(&[0_u32]));
+    let (input, mut output) = (view((dtype, 3, 640)), [0.0_f32; 3 * 640]);
+    let output = ViewMut::new(&mut output, 3, 640).unwrap();
+    let batch = match gathers {
+        true => ExpertBatch::gathered(input, Gather::new(view((I32, 1, 3)), 1), output, index),
+        false => ExpertBatch::new(input, output, index),
+    };
+    let batch = match scales {
+        Some((shape, true)) => batch.with_scales_column_major(view(shape)),
+        Some((shape, false)) => batch.with_scales(view(shape)),
+        None => batch,
+    };
+    let mut mlp = GatedMlp::new(&stream, &[weights], 3).unwrap();
+    mlp.run(&stream, batch).map_err(|error| error.to_string())
+}
+
+#[test]
+fn fp8_rows_need_scales_that_fit() {
+    for scales in [((F32, 3, 5), false), ((F32, 5, 3), true), ((DType::U32, 2, 4), true)] {
+        assert_eq!(run_rows(F8E4M3Fn, Some(scales), false), Ok(()));
+    }
+    for (dtype, scales, gathers, cause) in [
+        (F8E4M3Fn, None, false, "`input` is e4m3fn, but has no scales"),
+        (BF16, Some(((F32, 3, 5), false)), false, "are for FP8 rows, but the input is bf16"),
+        (F8E4M3Fn, Some(((F32, 3, 5), false)), true, "only floats can be gathered"),
+        (F8E4M3Fn, Some(((U8, 3, 5), false)), false, "expected f32 or i32 or u32"),
+        (F8E4M3Fn, Some(((F32, 5, 4), false)), false, "[3, 5], row-major"),
+        (F8E4M3Fn, Some(((F32, 2, 5), false)), false, "[3, 5], row-major"),
+        (F8E4M3Fn, Some(((I32, 3, 5), false)), false, "[3, 2], row-major, with one for each 512"),
+        (F8E4M3Fn, Some(((F32, 5, 2), true)), false, "[5, at least 3], column-major"),
+        (F8E4M3Fn, Some(((F32, 4, 4), true)), false, "[5, at least 3], column-major"),
+    ] {
+        let error = run_rows(dtype, scales, gathers).unwrap_err();
+        assert!(error.contains(cause), "{error}");
+    }
 }

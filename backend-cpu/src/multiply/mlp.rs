@@ -10,6 +10,7 @@ use std::ops::Range;
 use moeity_core::DType;
 use moeity_core::ops::{Address, Matrix, MlpCall, MlpEntry, MlpShape, Product};
 
+use super::fp8_rows::Fp8Row;
 use super::packing::{Packed, Row};
 use super::{PANEL_ROWS, STRIP, TileKernels, product};
 use crate::simd::{LINE, Simd};
@@ -148,17 +149,19 @@ impl<S: Simd> Batch<'_, S> {
             address: Some(inner.row(panel.place + row)),
             dtype: DType::F32,
             weight: None,
+            fp8: None,
         });
         self.for_each_strip(panels, shape.hidden, &|panel, strip| self.down(panel, strip));
     }
 
     unsafe fn input(&self, row: usize) -> Row {
-        let MlpCall { input, gather, .. } = *self.call;
+        let MlpCall { input, gather, scales, .. } = *self.call;
         let word = |at: Address| at.pointer::<u32>().add(row).read();
         let token = gather.map_or(row, |it| word(it.indices) as usize / it.ids_per_token);
         let address = (token < input.rows).then(|| input.row(token));
         let weight = address.and(gather).and_then(|it| it.weights).map(word).map(f32::from_bits);
-        Row { address, dtype: input.dtype, weight }
+        let fp8 = scales.map(|scales| Fp8Row::new(input.dtype, scales, token));
+        Row { address, dtype: input.dtype, weight, fp8 }
     }
 
     unsafe fn pack(

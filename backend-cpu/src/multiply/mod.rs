@@ -2,6 +2,7 @@
 
 mod columns;
 mod dots;
+mod fp8_rows;
 mod mlp;
 mod packing;
 mod panel;

@@ -10,6 +10,7 @@ use moeity_core::ops::{Address, Matrix, SCALE_GROUP};
 use moeity_core::{DType, Precision};
 
 use super::dots;
+use super::fp8_rows::Fp8Row;
 use super::tiles::Coding;
 use crate::lanes::LANES;
 use crate::rows;
@@ -61,7 +62,7 @@ impl Packing {
     }
 }
 
-/// A row of floats to be packed.
+/// A row to be packed.
 #[derive(Clone, Copy)]
 pub struct Row {
     /// `None` for a row of zeros.
@@ -69,6 +70,8 @@ pub struct Row {
     pub dtype: DType,
     /// It multiplies each value, and the product is rounded to `dtype`.
     pub weight: Option<f32>,
+    /// What decodes the row, unless it is floats.
+    pub fp8: Option<Fp8Row>,
 }
 
 /// A panel's packed rows.
@@ -97,8 +100,8 @@ impl Packed {
         };
         let has_pairs = matches!(self.packing, Packing::Pairs { .. } | Packing::GroupPairs(_));
         let rounding = rounding.filter(|&dtype| dtype != from.dtype && !has_pairs);
-        if let (Packing::Dots(weights), Some(address), None, None) =
-            (self.packing, from.address, from.weight, rounding)
+        if let (Packing::Dots(weights), Some(address), None, None, None) =
+            (self.packing, from.address, from.weight, from.fp8, rounding)
         {
             let to = (&self.matrix(), row);
             return dots::pack(simd, (address, from.dtype), to, 0..self.cols, weights);
@@ -114,7 +117,10 @@ impl Packed {
             let mut values = [0.0; CHUNK];
             if let Some(address) = from.address {
                 let address = address.offset(start * from.dtype.size());
-                rows::widen(simd, address, from.dtype, &mut values[..len]);
+                match &from.fp8 {
+                    Some(fp8) => fp8.decode(address.slice(len), start, &mut values[..len]),
+                    None => rows::widen(simd, address, from.dtype, &mut values[..len]),
+                }
             }
             if let Some(weight) = from.weight {
                 values[..len].iter_mut().for_each(|value| *value *= weight);

@@ -47,7 +47,11 @@ impl<'s, 'a> Round<'s, 'a> {
             true => ExpertBatch::in_place(outputs, index),
             false => ExpertBatch::new(view(input), outputs, index),
         };
-        Ok(received.scales.map(view).into_iter().fold(batch, ExpertBatch::with_scales))
+        Ok(match received.scales.map(view) {
+            Some(scales) if received.column_major => batch.with_scales_column_major(scales),
+            Some(scales) => batch.with_scales(scales),
+            None => batch,
+        })
     }
 
     /// The rows of an exchange [`by_token`](crate::ExchangeSpec::by_token), by source rank and token.

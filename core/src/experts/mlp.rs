@@ -1,6 +1,7 @@
 use std::marker::PhantomData;
 use std::sync::{Arc, Mutex, MutexGuard};
 
+use super::scales::{RowScales, input_scales};
 use super::{ExpertBatch, Experts, MlpSpec, MlpWeights, matrices};
 use crate::fork::{Stay, Users};
 use crate::limits::{MAX_ROWS, at_most};
@@ -8,10 +9,14 @@ use crate::ops::{GatherCall, KernelSet, MlpCall, MlpShape, Segments};
 use crate::stage::check::scratch_bytes;
 use crate::{Buffer, DType, Error, Result, Stream, View, ViewMut, lock};
 
+const INPUT_TYPES: &[DType] =
+    &[DType::F32, DType::F16, DType::BF16, DType::F8E4M3Fn, DType::F8E4M3Fnuz];
+
 /// The bundled experts: `down · activation(gate · x, up · x)`, over weights in any
 /// [format](crate::WeightFormat). `docs/experts.md` says what each backend runs.
 ///
-/// A row's output does not depend on its batch.
+/// A batch's rows are floats, or FP8 [with scales](ExpertBatch::with_scales). A row's output does not
+/// depend on its batch.
 #[derive(Debug)]
 pub struct GatedMlp<'w> {
     /// `None` if there is no expert.
@@ -121,7 +126,7 @@ impl<'w> GatedMlp<'w> {
     ) -> Result<()> {
         match self.shape {
             Some(shape) if shape.experts == 1 => {
-                self.launch(stream, shape, input, output.view, None, None)
+                self.launch(stream, shape, (input, None), output.view, None, None)
             }
             _ => {
                 let reason = format!("must be one for a dense run, not {}", self.experts());
@@ -139,7 +144,7 @@ impl<'w> GatedMlp<'w> {
         &mut self,
         stream: &Stream,
         shape: MlpShape,
-        input: View<'_>,
+        (input, scales): (View<'_>, Option<RowScales<'_>>),
         output: View<'_>,
         segments: Option<Segments>,
         gather: Option<GatherCall>,
@@ -150,7 +155,8 @@ impl<'w> GatedMlp<'w> {
         stream.admit("experts", self.table.stream().place())?;
         let rows = if gather.is_some() { output.rows() } else { input.rows() };
         at_most("the number of rows", rows.max(input.rows()), MAX_ROWS)?;
-        let input = stream.matrix("input", input, DType::FLOATS, [input.rows(), shape.hidden])?;
+        let input = stream.matrix("input", input, INPUT_TYPES, [input.rows(), shape.hidden])?;
+        let scales = input_scales(stream, &input, scales, gather.is_some())?;
         let output = stream.matrix("output", output, DType::FLOATS, [rows, shape.hidden])?;
         if rows.min(input.rows) == 0 {
             return Ok(());
@@ -165,7 +171,7 @@ impl<'w> GatedMlp<'w> {
         let scratch = scratch.view_mut(DType::U8, 1, scratch_bytes(needed))?;
         let scratch = stream.scratch(Some(&scratch), needed)?;
         let table = self.table.address;
-        let call = MlpCall { shape, table, segments, gather, input, scales: None, output, scratch };
+        let call = MlpCall { shape, table, segments, gather, input, scales, output, scratch };
         // SAFETY: the call was checked against this stream, and 'w keeps the table's weights.
         unsafe { backend.ops.gated_mlp(stream.raw, &call) }
     }
@@ -195,7 +201,7 @@ impl Experts for GatedMlp<'_> {
                 "is to be gathered, which these experts cannot do",
             ));
         }
-        self.launch(stream, shape, batch.input(), output, Some(segments), gather)
+        self.launch(stream, shape, (batch.input(), batch.scales), output, Some(segments), gather)
     }
 
     fn can_gather(&self) -> bool {

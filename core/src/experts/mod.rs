@@ -4,6 +4,7 @@ pub(crate) mod format;
 mod matrices;
 mod mlp;
 mod projection;
+mod scales;
 mod spec;
 pub(crate) mod weight;
 
@@ -14,6 +15,7 @@ pub use projection::Projection;
 pub use spec::{Activation, MlpSpec, Precision};
 pub use weight::Weight;
 
+use self::scales::RowScales;
 use crate::limits::{MAX_ROWS, at_most, positive};
 use crate::ops::GatherCall;
 use crate::{DType, Layout, Result, Stream, View, ViewMut};
@@ -114,7 +116,7 @@ impl<'a> Gather<'a> {
 pub struct ExpertBatch<'a> {
     /// `None` if the input is in `output`.
     input: Option<View<'a>>,
-    scales: Option<View<'a>>,
+    scales: Option<RowScales<'a>>,
     gather: Option<Gather<'a>>,
     output: ViewMut<'a>,
     index: RowIndex<'a>,
@@ -146,14 +148,20 @@ impl<'a> ExpertBatch<'a> {
         self.gather
     }
 
-    /// Adds the scales of quantised input rows.
+    /// Adds the scales of quantised input rows. The bundled experts take them as one of the row-major
+    /// [`ScaleLayout`](crate::ScaleLayout)s.
     pub fn with_scales(self, scales: View<'a>) -> Self {
-        Self { scales: Some(scales), ..self }
+        Self { scales: Some(RowScales { view: scales, is_column_major: false }), ..self }
+    }
+
+    /// Like [`Self::with_scales`], where a row's scales form a column: `[n, at least rows]`.
+    pub fn with_scales_column_major(self, scales: View<'a>) -> Self {
+        Self { scales: Some(RowScales { view: scales, is_column_major: true }), ..self }
     }
 
     /// The scales of the input rows, if they are quantised.
     pub fn scales(&self) -> Option<View<'a>> {
-        self.scales
+        self.scales.map(|scales| scales.view)
     }
 
     /// The input rows. Padding holds anything, NaN included.

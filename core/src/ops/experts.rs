@@ -125,7 +125,7 @@ pub struct MlpCall {
     pub gather: Option<GatherCall>,
     /// Float or FP8 [M, H], or at least one token of H.
     pub input: Matrix,
-    /// The scales of `input`, if and only if that is FP8.
+    /// The scales of `input`, if and only if that is FP8. There is then no `gather`.
     pub scales: Option<InputScales>,
     /// Output: float [M, H]. Without `gather` it may be `input`. Rows of no expert stay as they are.
     pub output: Matrix,
@@ -144,6 +144,25 @@ pub struct InputScales {
     pub word_stride: usize,
     /// Whether a word holds four exponents, the low byte first, rather than one f32.
     pub is_ue8m0: bool,
+}
+
+impl InputScales {
+    /// The scale of one of a row's groups.
+    ///
+    /// # Safety
+    ///
+    /// The scales are host memory, and the input has that row and group.
+    #[inline(always)]
+    pub unsafe fn get(&self, row: usize, group: usize) -> f32 {
+        let word = if self.is_ue8m0 { group / 4 } else { group };
+        let index = row * self.row_stride + word * self.word_stride;
+        // SAFETY: the caller's promise.
+        let word = unsafe { self.address.pointer::<u32>().add(index).read() };
+        match self.is_ue8m0 {
+            true => crate::fp8::from_ue8m0(word.to_le_bytes()[group % 4]),
+            false => f32::from_bits(word),
+        }
+    }
 }
 
 /// A [`Gather`](crate::Gather).

@@ -2,6 +2,7 @@ use half::{bf16, f16};
 
 use super::decode::Decoder;
 use super::{Cells, Reference};
+use crate::fp8::{Format, GROUP};
 use crate::math::int8_scale;
 use crate::ops::{
     Address, MlpCall, MlpEntry, MlpShape, Multiplying, ProjectCall, RawStream, SCALE_GROUP,
@@ -89,7 +90,14 @@ unsafe fn fetch(call: &MlpCall, row: usize, to: &mut [f32]) {
         return to.fill(0.0);
     }
     for (col, to) in to.iter_mut().enumerate() {
-        *to = input.float(token, col) * weight.unwrap_or(1.0);
+        *to = match Format::of(call.input.dtype).zip(call.scales) {
+            Some((format, scales)) => {
+                // SAFETY: the caller's promise covers a scale for each group of the input.
+                let scale = unsafe { scales.get(token, col / GROUP) };
+                format.decode(input.integer(token, col) as u8) * scale
+            }
+            None => input.float(token, col) * weight.unwrap_or(1.0),
+        };
     }
     match call.input.dtype {
         DType::BF16 => round(to, Precision::BF16),

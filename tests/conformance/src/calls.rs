@@ -67,6 +67,9 @@ impl Mlp {
                 ExpertBatch::gathered(views.input("input"), gather, output, index)
             }
         };
+        let batch = batch
+            .with(views.input_if("row_scales"), ExpertBatch::with_scales)
+            .with(views.input_if("column_scales"), ExpertBatch::with_scales_column_major);
         queue.submit(|stream| mlp.run(stream, batch))
     }
 }

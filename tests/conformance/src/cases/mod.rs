@@ -10,6 +10,7 @@ mod invariance;
 mod large;
 mod multiply;
 mod permute;
+mod quantized_rows;
 mod record;
 mod replicas;
 mod route;
@@ -38,6 +39,7 @@ macro_rules! with_cases {
                 combine { random widths many_rows rounding }
                 multiply { projection exact_projection experts exact_experts model_shapes bad_segments }
                 formats { random exact every_code model_shapes any_batch not_finite refused_on_a_gpu }
+                quantized_rows { layouts weights }
                 invariance { routing projection chain }
                 broke {
                     non_finite_logits negative_bias_in_groups vanishing_sigmoid equal_logits
