@@ -15,8 +15,8 @@ const INPUT_TYPES: &[DType] =
 /// The bundled experts: `down · activation(gate · x, up · x)`, over weights in any
 /// [format](crate::WeightFormat). `docs/experts.md` says what each backend runs.
 ///
-/// A batch's rows are floats, or FP8 [with scales](ExpertBatch::with_scales). A row's output does not
-/// depend on its batch.
+/// A batch's rows are floats, or FP8 [with scales](ExpertBatch::with_scales). A row's output does
+/// not depend on its batch.
 #[derive(Debug)]
 pub struct GatedMlp<'w> {
     /// `None` if there is no expert.

@@ -148,8 +148,8 @@ impl<'a> ExpertBatch<'a> {
         self.gather
     }
 
-    /// Adds the scales of quantised input rows. The bundled experts take them as one of the row-major
-    /// [`ScaleLayout`](crate::ScaleLayout)s.
+    /// Adds the scales of quantised input rows. The bundled experts take them in a row-major
+    /// [`ScaleLayout`](crate::ScaleLayout).
     pub fn with_scales(self, scales: View<'a>) -> Self {
         Self { scales: Some(RowScales { view: scales, is_column_major: false }), ..self }
     }

@@ -1,4 +1,4 @@
-//! Holds what was timed to the CPU's result in f32, so that a wrong kernel cannot pass for a fast one.
+//! Holds what was timed to the CPU's f32 result, so that a wrong kernel cannot pass for a fast one.
 
 use moeity::backend::Cpu;
 use moeity::{GatedMlp, Result, Stream, View, ViewMut, bf16};
@@ -10,7 +10,7 @@ const SAMPLE: usize = 16;
 
 /// The largest relative error among rows of `output`, from its first to its last.
 ///
-/// All experts are copies of one and a token's weights add up to 1. So a row of the experts and a row
+/// All experts are copies of one and a token's weights add up to 1. So a row of the experts and one
 /// of the layer are both that expert's output for the row of `input` that `token` names.
 pub fn error(
     stream: &Stream,
