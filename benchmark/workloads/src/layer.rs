@@ -30,6 +30,7 @@ impl<'a> WholeLayer<'a> {
     ) -> Result<Self> {
         let shape = (pool.dtype(), output.as_view().rows(), pool.cols());
         let gate = Projection::new(stream.backend(), gate)?;
+        let gate = if precision == Precision::F32 { gate } else { gate.on_matrix_cores()? };
         let layer = Layer::local(stream, spec, Layout::sorted(), shape)?;
         let experts = GatedMlp::with_spec(
             stream,

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use moeity::{
-    Backend, Buffer, ExchangeSpec, Forward, Layer, Layout, PassKind, Projection, RecorderSpec,
+    Backend, Buffer, ExchangeSpec, Forward, Layer, Layout, PassKind, Precision, Projection, RecorderSpec,
     RouteInput, Status, Stream,
 };
 use moeity_core::ops::Split;
@@ -124,13 +124,15 @@ impl Share<'_> {
         let mut slots = routed.collect::<Result<Vec<_>, _>>()?;
 
         let (input, source) = (input.view()?, source.view()?);
-        let gate = matches!(workload.gate, Gate::Weights(_))
-            .then(|| Projection::new(backend, source))
-            .transpose()?;
+        let project = |weight| match routed_spec.precision {
+            Precision::F32 => Projection::new(backend, weight),
+            _ => Projection::new(backend, weight)?.on_matrix_cores(),
+        };
+        let gate = matches!(workload.gate, Gate::Weights(_)).then(|| project(source)).transpose()?;
         let gate_bias = gate_bias.as_ref().map(Resident::view).transpose()?;
         let gate = gate.map(|gate| gate_bias.into_iter().fold(gate, Projection::bias));
         let shared_gate =
-            shared_gate.as_ref().map(|gate| Projection::new(backend, gate.view()?)).transpose()?;
+            shared_gate.as_ref().map(|gate| project(gate.view()?)).transpose()?;
         let mut shared = shared
             .as_ref()
             .map(|mlp| slots::mlp(stream, [mlp], shared_spec, input.rows()))

@@ -56,6 +56,11 @@ MO_INLINE u16 narrow(float x, u32 type) {
     return u16(is_nan(x) ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16);
 }
 
+MO_INLINE float from_e4m3(u32 code, bool is_fnuz) {
+    if (is_fnuz ? code == 0x80 : (code & 0x7f) == 0x7f) return not_a_number();
+    return f16_to_f32(u16((code & 0x80) << 8 | (code & 0x7f) << 7)) * (is_fnuz ? 128.0f : 256.0f);
+}
+
 MO_INLINE float load_float(const u8* row, u32 column, u32 type) {
     return type == F32 ? load<float>(row, column) : widen(load<u16>(row, column), type);
 }

@@ -32,9 +32,11 @@ MO_INLINE void write_outputs(const ProductArgs& a, const Work& work, const typen
     static_assert(T::BAND * PITCH * 4 <= T::STAGES * T::STAGE_BYTES, "a band fits where the operands were");
     float* band_sums = reinterpret_cast<float*>(shared_memory());
 
+    // Opaque, so that none of this is worked out before the main loop.
+    const u32 thread = opaque(thread_index()), lane = thread % LANES;
     const bool is_paired = a.pairing != UNPAIRED;
-    const u32 pair = is_paired ? thread_index() % (T::WEIGHTS / 4) : thread_index() % (T::WEIGHTS / 2);
-    const u32 first_token = is_paired ? thread_index() / (T::WEIGHTS / 4) : thread_index() / (T::WEIGHTS / 2);
+    const u32 pair = is_paired ? thread % (T::WEIGHTS / 4) : thread % (T::WEIGHTS / 2);
+    const u32 first_token = is_paired ? thread / (T::WEIGHTS / 4) : thread / (T::WEIGHTS / 2);
     const u32 tokens_at_once = T::THREADS / (T::WEIGHTS / 2) * (is_paired ? 2 : 1);
     const u32 column = work.weight_tile * (is_paired ? T::WEIGHTS / 2 : T::WEIGHTS) + 2 * pair;
     const u32 to_up = a.pairing == HALVES ? T::WEIGHTS / 2 : a.pairing == ALTERNATE;
@@ -54,8 +56,8 @@ MO_INLINE void write_outputs(const ProductArgs& a, const Work& work, const typen
             if (band * T::BAND != first || !T::wave_multiplies()) continue;
             MO_UNROLL for (u32 i = 0; i < T::WEIGHT_FRAGMENTS * Fragments::SUMS; ++i) {
                 const u32 fragment = i / Fragments::SUMS, sum = i % Fragments::SUMS;
-                const u32 token = T::wave_token() + Fragments::sum_token(wave_lane(), sum);
-                const u32 weight = T::wave_weight() + 16 * fragment + Fragments::sum_weight(wave_lane(), sum);
+                const u32 token = T::wave_token() + Fragments::sum_token(lane, sum);
+                const u32 weight = T::wave_weight() + 16 * fragment + Fragments::sum_weight(lane, sum);
                 band_sums[token * PITCH + weight] = sums[band][fragment][sum];
             }
         }

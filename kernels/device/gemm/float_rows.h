@@ -32,7 +32,13 @@ struct TokenSource {
     }
 
     MO_INLINE static Eight convert(const ProductArgs& a, const Work& work, u32 row, u32 column) {
-        return row < work.rows ? load_tokens(a.tokens, work.first_row + row, column, a.depth) : Eight{};
+        if (row >= work.rows) return {};
+        Eight x = load_tokens(a.tokens, work.first_row + row, column, a.depth);
+        if (!a.tokens.weights) return x;
+        MO_UNROLL for (u32 i = 0; i < 8; ++i) x.values[i] *= a.tokens.weights[work.first_row + row];
+        // As if the weighted row had been stored in the token's type.
+        const u32 type = a.tokens.rows.dtype;
+        return type == F32 ? x : type == F16 ? unpack_halves<F16>(rounded<true>(x)) : unpack_halves<BF16>(rounded<false>(x));
     }
 };
 
@@ -41,9 +47,9 @@ struct WeightSource {
     static constexpr u32 ROWS = T::WEIGHTS, OFFSET = 0;
 
     MO_INLINE static bool is_plain(const ProductArgs& a, const Work& work) {
-        const bool are_aligned = is_aligned(matrix_of(a, work.expert, false).entry.codes) &
-                                 is_aligned(matrix_of(a, work.expert, a.pairing == HALVES).entry.codes);
-        return uniform(are_aligned && a.depth % 8 == 0);
+        const Strided first = matrix_of(a, work.expert, false).entry.codes;
+        const Strided second = matrix_of(a, work.expert, a.pairing == HALVES).entry.codes;
+        return uniform(is_aligned({first.address | second.address, first.stride | second.stride}) && a.depth % 8 == 0);
     }
     MO_INLINE static u32 staged_rows(const Work&) { return ROWS; }
 
@@ -56,7 +62,7 @@ struct WeightSource {
         const WeightRow at = weight_row<ROWS>(a, work.weight_tile, row);
         if (!at.exists) return {};
         const u64 address = row_address(matrix_of(a, work.expert, at.is_second).entry.codes, at.stored);
-        return load_any_eight(global_bytes(address), column, a.depth, a.operand_type);
+        return load_line(address, 2, column, a.depth, a.operand_type == F16 ? F16 : BF16);
     }
 };
 
@@ -68,49 +74,53 @@ class FloatRows {
 
     u64 addresses[EACH];
     Chunk held[EACH];
-    // A bit for each of the addresses.
-    u32 existing = 0;
+    // A bit for each of the addresses, the first row's place in a stage, and the columns of a row from this chunk on.
+    u32 existing = 0, offset, columns;
+    u32 staged_rows;
     bool is_plain;
 
-    MO_INLINE static u32 first_row() { return thread_index() / CHUNKS % PASS; }
-    MO_INLINE static u32 chunk() { return thread_index() % CHUNKS; }
-    MO_INLINE static u32 offset(u32 stage, u32 row) { return stage + Source::OFFSET + chunk_offset<Source::ROWS>(row, chunk()); }
-    MO_INLINE static u8* target(u32 stage, u32 i) { return shared_at(further<Source::ROWS>(offset(stage, first_row()), i * PASS, 0)); }
+    MO_INLINE u8* target(u32 stage, u32 i) const { return shared_at(further<Source::ROWS>(stage + offset, i * PASS, 0)); }
+    MO_INLINE u32 present(u32 column) const { return column < columns ? existing : 0; }
 
-    MO_INLINE u32 present(const ProductArgs& a, u32 column) const { return column + chunk() * 8 < a.depth ? existing : 0; }
-
-    MO_INLINE static void convert(const ProductArgs& a, const Work& work, u32 column, u32 stage) {
-        column += chunk() * 8;
-        MO_NO_UNROLL for (u32 row = first_row(); row < Source::staged_rows(work); row += PASS) {
+    MO_INLINE void convert(const ProductArgs& a, const Work& work, u32 column, u32 stage) const {
+        // Whatever this rare way works out ahead of the main loop would take registers from the usual one.
+        const u32 thread = opaque(thread_index()), chunk = thread % CHUNKS;
+        const Work own = {opaque(work.expert), work.first_row, work.rows, work.weight_tile};
+        MO_NO_UNROLL for (u32 row = thread / CHUNKS; row < staged_rows; row += PASS) {
             const ProductArgs& fresh = afresh(a);
-            const Eight x = column < fresh.depth ? Source::convert(fresh, work, row, column) : Eight{};
-            store(shared_at(offset(stage, row)), 0, rounded(x, fresh.operand_type));
+            const Eight x = column < columns ? Source::convert(fresh, own, row, column + 8 * chunk) : Eight{};
+            store(shared_at(stage + Source::OFFSET + chunk_offset<Source::ROWS>(row, chunk)), 0, rounded(x, fresh.operand_type));
         }
     }
 
 public:
-    MO_INLINE FloatRows(const ProductArgs& a, const Work& work) : held(), is_plain(Source::is_plain(a, work)) {
+    MO_INLINE FloatRows(const ProductArgs& a, const Work& work)
+        : held(), staged_rows(Source::staged_rows(work)), is_plain(Source::is_plain(a, work)) {
+        const u32 thread = opaque(thread_index()), first_row = thread / CHUNKS, chunk = thread % CHUNKS;
+        offset = opaque(Source::OFFSET + chunk_offset<Source::ROWS>(first_row, chunk));
+        columns = opaque(a.depth - lesser(8 * chunk, a.depth));
         MO_UNROLL for (u32 i = 0; i < EACH; ++i) {
-            const RowStart start = Source::start(a, work, first_row() + i * PASS);
-            addresses[i] = start.address + chunk() * 16;
+            const RowStart start = Source::start(a, work, first_row + i * PASS);
+            addresses[i] = start.address + chunk * 16;
             existing |= u32(start.exists) << i;
         }
+        existing = opaque(existing);
     }
 
     MO_INLINE void copy(const ProductArgs& a, const Work& work, u32 column, u32 stage) {
         if constexpr (COPIES_ASYNC) {
             if (!is_plain) return convert(a, work, column, stage);
-            const u32 wanted = present(a, column);
+            const u32 wanted = present(column);
             MO_UNROLL for (u32 i = 0; i < EACH; ++i) {
-                if (i * PASS >= Source::staged_rows(work)) break;
+                if (i * PASS >= T::BAND && i * PASS >= staged_rows) break;
                 copy_async(target(stage, i), global_bytes(addresses[i] + 2 * column), wanted >> i & 1 ? 16 : 0);
             }
         }
     }
 
-    MO_INLINE void fetch(const ProductArgs& a, u32 column) {
+    MO_INLINE void fetch(const ProductArgs&, u32 column) {
         if constexpr (!COPIES_ASYNC) {
-            const u32 wanted = is_plain ? present(a, column) : 0;
+            const u32 wanted = is_plain ? present(column) : 0;
             MO_UNROLL for (u32 i = 0; i < EACH; ++i) {
                 held[i] = {};
                 if (wanted >> i & 1) held[i] = load<Chunk>(global_bytes(addresses[i] + 2 * column), 0);
@@ -122,12 +132,12 @@ public:
         if constexpr (!COPIES_ASYNC) {
             if (!is_plain) return convert(a, work, column, stage);
             MO_UNROLL for (u32 i = 0; i < EACH; ++i) {
-                if (i * PASS < Source::staged_rows(work)) store(target(stage, i), 0, held[i]);
+                if (i * PASS < T::BAND || i * PASS < staged_rows) store(target(stage, i), 0, held[i]);
             }
         }
     }
 
-    MO_INLINE void finish(const ProductArgs&, u32, u32) {}
+    MO_INLINE void finish(const ProductArgs&, u32) {}
 };
 
 }  // namespace mo

@@ -51,27 +51,33 @@ MO_INLINE WeightRow weight_row(const ProductArgs& a, u32 tile, u32 row) {
     return {is_second, index < a.weight_rows, index + (is_second ? second : first)};
 }
 
+MO_INLINE u32 size_of(u32 float_type) { return float_type == F32 ? 4 : 2; }
+
 MO_INLINE u64 row_address(const Strided& rows, u32 row) { return rows.address + row * rows.stride; }
 
 MO_INLINE bool is_aligned(const Strided& rows) { return (rows.address | rows.stride) % 16 == 0; }
 
-MO_INLINE Eight load_any_eight(const u8* row, u32 column, u32 columns, u32 type) {
-    const bool is_wide = address_of(row) % 16 == 0 && column + 8 <= columns;
-    return unpack(is_wide ? load_eight<true>(row, column, columns, type) : load_eight<false>(row, column, columns, type), type);
+// Eight floats from a line whose values are `step` bytes apart. Those from `depth` on read as 0, here and below.
+MO_INLINE Eight load_line(u64 line, u64 step, u32 column, u32 depth, u32 type) {
+    const u64 first = line + column * step;
+    if (step == size_of(type) && first % 16 == 0 && column + 8 <= depth) {
+        return unpack(load_eight<true>(global_bytes(first), 0, 8, type), type);
+    }
+    Eight x = {};
+    // As a loop that shifts its values along, this rare case takes little code.
+    MO_NO_UNROLL for (u32 at = 0; at < 8; ++at) {
+        MO_UNROLL for (u32 i = 0; i < 7; ++i) x.values[i] = x.values[i + 1];
+        x.values[7] = column + at < depth ? load_float(global_bytes(first + at * step), 0, type) : 0.0f;
+    }
+    return x;
 }
 
-// Values from `depth` on read as 0, here and below.
 MO_INLINE Eight load_weights(const Matrix& matrix, u32 stored, u32 column, u32 depth) {
     const Strided& codes = matrix.entry.codes;
     const u32 type = matrix.storage.float_type;
-    if (!matrix.storage.is_transposed) return load_any_eight(global_bytes(row_address(codes, stored)), column, depth, type);
-    Eight x = {};
-    // As a loop that shifts its values along, this rare case takes little code.
-    MO_NO_UNROLL for (u32 at = column; at < column + 8; ++at) {
-        MO_UNROLL for (u32 i = 0; i < 7; ++i) x.values[i] = x.values[i + 1];
-        x.values[7] = at < depth ? load_float(global_bytes(row_address(codes, at)), stored, type) : 0.0f;
-    }
-    return x;
+    const u64 across = matrix.storage.is_transposed ? size_of(type) : codes.stride;
+    const u64 along = matrix.storage.is_transposed ? codes.stride : size_of(type);
+    return load_line(codes.address + stored * across, along, column, depth, type);
 }
 
 // Adding 0 where there is no bias gives a sum of zeros one sign, however many zeros pad it.
@@ -82,11 +88,6 @@ MO_INLINE float load_bias(const ProductArgs& a, u32 expert, const WeightRow& row
 }
 
 // Tokens
-
-MO_INLINE float from_e4m3(u32 code, bool is_fnuz) {
-    if (is_fnuz ? code == 0x80 : (code & 0x7f) == 0x7f) return not_a_number();
-    return f16_to_f32(u16((code & 0x80) << 8 | (code & 0x7f) << 7)) * (is_fnuz ? 128.0f : 256.0f);
-}
 
 MO_INLINE Eight load_fp8_tokens(const Tokens& tokens, u32 token, u32 column, u32 depth) {
     const u8* at = row_at(tokens.rows, token) + column;
@@ -111,16 +112,12 @@ MO_INLINE u32 token_of(const Tokens& tokens, u32 row) {
     return tokens.indices ? tokens.indices[row] / tokens.ids_per_token : row;
 }
 
-// `column` is below `depth`.
+// Without the routing weight. `column` is below `depth`.
 MO_INLINE Eight load_tokens(const Tokens& tokens, u32 row, u32 column, u32 depth) {
     const u32 token = token_of(tokens, row), type = tokens.rows.dtype;
     if (token >= tokens.rows.count) return {};
     if (tokens.scales) return load_fp8_tokens(tokens, token, column, depth);
-    Eight x = load_any_eight(row_at(tokens.rows, token), column, depth, type);
-    if (!tokens.weights) return x;
-    MO_UNROLL for (u32 i = 0; i < 8; ++i) x.values[i] *= tokens.weights[row];
-    if (type == BF16) return unpack_halves<BF16>(pack_halves<BF16>(x));
-    return type == F16 ? unpack_halves<F16>(pack_halves<F16>(x)) : x;
+    return load_line(address_of(row_at(tokens.rows, token)), size_of(type), column, depth, type);
 }
 
 }  // namespace mo

@@ -31,7 +31,7 @@ struct Tile {
 
     using Sums = float[BANDS][WEIGHT_FRAGMENTS][Fragments::SUMS];
 
-    MO_INLINE static bool wave_multiplies() { return WEIGHT_WAVES * TOKEN_WAVES == WAVES || wave_in_block() < WEIGHT_WAVES * TOKEN_WAVES; }
+    MO_INLINE static bool wave_multiplies() { return WEIGHT_WAVES * TOKEN_WAVES == WAVES || uniform(wave_in_block()) < WEIGHT_WAVES * TOKEN_WAVES; }
     MO_INLINE static u32 wave_weight() { return wave_in_block() % WEIGHT_WAVES * WEIGHT_FRAGMENTS * 16; }
     MO_INLINE static u32 wave_token() { return wave_in_block() / WEIGHT_WAVES * 16; }
 
@@ -68,28 +68,39 @@ MO_INLINE Chunk rounded(const Eight& x) {
 
 MO_INLINE Chunk rounded(const Eight& x, u32 type) { return type == F16 ? rounded<true>(x) : rounded<false>(x); }
 
+// The first chunks that a lane names in a stage.
+struct LaneOffsets {
+    u32 weights[Fragments::LOADS], tokens[Fragments::LOADS];
+};
+
+// They are opaque, or the compiler would work them out again at every step.
+template <class T>
+MO_INLINE LaneOffsets lane_offsets() {
+    using F = Fragments;
+    const u32 lane = wave_lane(), weight = T::wave_weight() + F::weight_row(lane), token = T::wave_token() + F::token_row(lane);
+    LaneOffsets at;
+    MO_UNROLL for (u32 part = 0; part < F::LOADS; ++part) {
+        at.weights[part] = opaque(chunk_offset<T::WEIGHTS>(weight, F::weight_chunk(lane, part)));
+        at.tokens[part] = opaque(T::WEIGHT_BYTES + chunk_offset<T::TOKENS>(token, F::token_chunk(lane, part)));
+    }
+    return at;
+}
+
 // Every sum takes its columns in ascending order, DEPTH at a time, whatever the tile. So a token's bits do not depend on
 // its batch.
 template <class T, bool IS_F16, u32 BANDS>
-MO_INLINE void multiply_bands(typename T::Sums& sums, u32 stage) {
+MO_INLINE void multiply_bands(typename T::Sums& sums, const LaneOffsets& at, u32 stage) {
     using F = Fragments;
-    const u32 lane = wave_lane();
-    u32 weights_at[F::LOADS], tokens_at[F::LOADS];
-    MO_UNROLL for (u32 part = 0; part < F::LOADS; ++part) {
-        weights_at[part] = stage + chunk_offset<T::WEIGHTS>(T::wave_weight() + F::weight_row(lane), F::weight_chunk(lane, part));
-        tokens_at[part] = stage + T::WEIGHT_BYTES +
-                          chunk_offset<T::TOKENS>(T::wave_token() + F::token_row(lane), F::token_chunk(lane, part));
-    }
     MO_UNROLL for (u32 chunk = 0; chunk < T::STEP / 8; chunk += F::DEPTH / 8) {
         Chunk weights[T::WEIGHT_FRAGMENTS][F::LOADS];
         MO_UNROLL for (u32 i = 0; i < T::WEIGHT_FRAGMENTS * F::LOADS; ++i) {
             const u32 fragment = i / F::LOADS, part = i % F::LOADS;
-            weights[fragment][part] = load_operand(shared_at(further<T::WEIGHTS>(weights_at[part], 16 * fragment, chunk)));
+            weights[fragment][part] = load_operand(shared_at(further<T::WEIGHTS>(stage + at.weights[part], 16 * fragment, chunk)));
         }
         MO_UNROLL for (u32 band = 0; band < BANDS; ++band) {
             Chunk tokens[F::LOADS];
             MO_UNROLL for (u32 part = 0; part < F::LOADS; ++part) {
-                tokens[part] = load_operand(shared_at(further<T::TOKENS>(tokens_at[part], band * T::BAND, chunk)));
+                tokens[part] = load_operand(shared_at(further<T::TOKENS>(stage + at.tokens[part], band * T::BAND, chunk)));
             }
             MO_UNROLL for (u32 i = 0; i < T::WEIGHT_FRAGMENTS; ++i) multiply_add<IS_F16>(sums[band][i], weights[i], tokens);
         }
@@ -97,12 +108,12 @@ MO_INLINE void multiply_bands(typename T::Sums& sums, u32 stage) {
 }
 
 template <class T, bool IS_F16>
-MO_INLINE void multiply_stage(typename T::Sums& sums, u32 stage, u32 bands) {
-    if (T::BANDS == 1 || bands == T::BANDS) return multiply_bands<T, IS_F16, T::BANDS>(sums, stage);
+MO_INLINE void multiply_stage(typename T::Sums& sums, const LaneOffsets& at, u32 stage, u32 bands) {
+    if (T::BANDS == 1 || bands == T::BANDS) return multiply_bands<T, IS_F16, T::BANDS>(sums, at, stage);
     if constexpr (T::BANDS > 2) {
-        if (bands > 1) return multiply_bands<T, IS_F16, T::BANDS / 2>(sums, stage);
+        if (bands > 1) return multiply_bands<T, IS_F16, T::BANDS / 2>(sums, at, stage);
     }
-    if constexpr (T::BANDS > 1) multiply_bands<T, IS_F16, 1>(sums, stage);
+    if constexpr (T::BANDS > 1) multiply_bands<T, IS_F16, 1>(sums, at, stage);
 }
 
 }  // namespace mo

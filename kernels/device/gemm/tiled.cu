@@ -22,6 +22,7 @@ MO_INLINE void multiply_tile(const ProductArgs& a, const Work& work, typename T:
     Weights weights(afresh(a), work);
     FloatRows<T, TokenSource<T>> tokens(afresh(a), work);
     const u32 bands = T::bands_for(work.rows);
+    const LaneOffsets lane = lane_offsets<T>();
     u32 next_stage = 0;
     MO_NO_UNROLL for (u32 next = 0; next < a.depth + AHEAD * T::STEP; next += T::STEP) {
         const bool has_next = next < a.depth, has_current = next >= AHEAD * T::STEP;
@@ -37,7 +38,7 @@ MO_INLINE void multiply_tile(const ProductArgs& a, const Work& work, typename T:
             tokens.fetch(a, next);
         }
         if (has_current) {
-            weights.finish(a, current, stage);
+            weights.finish(a, stage);
             if constexpr (COPIES_ASYNC) await_copies<AHEAD - 1>();
             // The current stage is whole, and no wave still reads the one before, which the next copies replace.
             sync_block();
@@ -48,8 +49,8 @@ MO_INLINE void multiply_tile(const ProductArgs& a, const Work& work, typename T:
         }
         if constexpr (COPIES_ASYNC) end_copy_group();
         if (has_current && T::wave_multiplies()) {
-            if (a.operand_type == F16) multiply_stage<T, true>(sums, stage, bands);
-            else multiply_stage<T, false>(sums, stage, bands);
+            if (a.operand_type == F16) multiply_stage<T, true>(sums, lane, stage, bands);
+            else multiply_stage<T, false>(sums, lane, stage, bands);
         }
         next_stage = stage;
     }

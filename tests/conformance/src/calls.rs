@@ -29,7 +29,9 @@ pub enum Call {
     Combine {
         weights_applied: bool,
     },
-    Project,
+    Project {
+        on_matrix_cores: bool,
+    },
     /// The bundled experts: in place without an `input`, and dense without `counts`.
     Experts(Layout),
     /// The bundled experts in any form, which gather their input if there are `indices`.
@@ -106,7 +108,7 @@ impl Call {
         let rows = |name| job.get(name).rows;
         Some(match self {
             Self::Route { .. } | Self::Combine { .. } if rows("ids") == 0 => 0..=0,
-            Self::Permute(_) | Self::Project if rows("input") == 0 => 0..=0,
+            Self::Permute(_) | Self::Project { .. } if rows("input") == 0 => 0..=0,
             Self::Experts(_) if rows("output") == 0 => 0..=0,
             Self::Permute(_) | Self::Combine { .. } => 1..=1,
             // An empty sort still has its counts and offsets to clear.
@@ -114,7 +116,7 @@ impl Call {
             Self::RouteAndSort { .. } if rows("ids") <= FUSED_TOKENS => 1..=1,
             Self::Route { .. } | Self::Sort(_) | Self::RouteAndSort { .. } => 1..=3,
             Self::Mlp(_) => 0..=2,
-            Self::Project | Self::Experts(_) | Self::Chain(_) => return None,
+            Self::Project { .. } | Self::Experts(_) | Self::Chain(_) => return None,
         })
     }
 
@@ -146,9 +148,10 @@ impl Call {
             Self::Combine { weights_applied } => {
                 queue.submit(|stream| moe.combine(stream, combine(views, weights_applied, status)))
             }
-            Self::Project => {
+            Self::Project { on_matrix_cores } => {
                 let projection = Projection::new(moe.backend(), views.input("weight"))?
                     .with(views.input_if("bias"), Projection::bias);
+                let projection = if on_matrix_cores { projection.on_matrix_cores()? } else { projection };
                 queue.submit(|s| projection.run(s, views.input("input"), views.output("output")))
             }
             Self::Experts(layout) => experts(moe, views, layout, queue),

@@ -4,7 +4,7 @@ use std::any::Any;
 use std::fmt::Debug;
 
 use fastrand::Rng;
-use moeity_core::reference;
+use moeity_core::{Precision, WeightFormat, reference};
 use proptest::strategy::Strategy;
 use proptest::test_runner::{Config, RngAlgorithm, TestCaseError, TestError, TestRng, TestRunner};
 
@@ -100,6 +100,26 @@ impl Context {
         let info = self.device.backend().info();
         let mode = if self.target.options.graphs { ", as graphs" } else { "" };
         format!("{} ({} × {}{mode})", info.backend, info.processors, info.target)
+    }
+
+    pub fn is_host(&self) -> bool {
+        self.device.backend().info().is_host
+    }
+
+    /// By the target's name, so that a backend cannot excuse itself from the cases.
+    pub fn has_matrix_cores(&self) -> bool {
+        let target = &self.device.backend().info().target;
+        let is_older = ["sm_7", "gfx90", "gfx10"].iter().any(|older| target.starts_with(older));
+        !self.is_host() && (!is_older || target.starts_with("gfx90a"))
+    }
+
+    /// Whether the target multiplies such weights in that very precision.
+    pub fn multiplies(&self, format: WeightFormat, precision: Precision) -> bool {
+        match precision {
+            Precision::Int8 => self.is_host() && format.takes_int8(),
+            Precision::F32 => self.is_host() || format.float_type().is_some(),
+            _ => self.is_host() || self.has_matrix_cores(),
+        }
     }
 
     pub fn rng(&self) -> Rng {

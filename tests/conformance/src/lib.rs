@@ -26,6 +26,7 @@ mod case;
 mod cases;
 mod context;
 mod device;
+mod experts;
 mod job;
 mod patience;
 mod ranks;

@@ -15,6 +15,7 @@ mod record;
 mod replicas;
 mod route;
 mod sort;
+mod tiles;
 mod timeline;
 
 use crate::Case;
@@ -39,6 +40,7 @@ macro_rules! with_cases {
                 combine { random widths many_rows rounding }
                 multiply { projection exact_projection experts exact_experts model_shapes bad_segments }
                 formats { random exact every_code model_shapes any_batch not_finite refused_on_a_gpu }
+                tiles { edges long_rows many_experts any_tile bad_segments }
                 quantized_rows { layouts weights }
                 invariance { routing projection chain }
                 broke {

@@ -87,6 +87,7 @@ pub struct Projecting {
     input: DType,
     weight: DType,
     bias: Option<DType>,
+    on_matrix_cores: bool,
     placement: Placement,
     seed: u64,
 }
@@ -94,7 +95,7 @@ pub struct Projecting {
 impl Projecting {
     fn new(tokens: usize, hidden: usize, outputs: usize, seed: u64) -> Self {
         let (input, weight, placement) = (DType::BF16, DType::BF16, Placement::Dense);
-        Self { tokens, hidden, outputs, input, weight, bias: None, placement, seed }
+        Self { tokens, hidden, outputs, input, weight, bias: None, on_matrix_cores: false, placement, seed }
     }
 
     pub fn any() -> impl Strategy<Value = Self> {
@@ -105,6 +106,7 @@ impl Projecting {
             input: one_of(FLOATS),
             weight: one_of(FLOATS),
             bias: proptest::option::of(one_of(FLOATS)),
+            on_matrix_cores: chance(0.4),
             placement: any::placement(),
             seed: any::seed(),
         });
@@ -112,7 +114,10 @@ impl Projecting {
             let outputs = any::within(projecting.outputs, projecting.hidden, 70_000);
             let tokens =
                 any::within(projecting.tokens, outputs * (projecting.hidden + 300), 700_000);
-            Self { tokens, outputs, ..projecting }
+            // Matrix cores take only an input of the weight's type.
+            let is_alike = projecting.on_matrix_cores && projecting.seed % 4 != 0;
+            let input = if is_alike { projecting.weight } else { projecting.input };
+            Self { tokens, outputs, input, ..projecting }
         })
     }
 
@@ -122,7 +127,7 @@ impl Projecting {
 
     fn job_of(&self, tensor: impl Fn(&mut Rng, Shape) -> Tensor) -> Job {
         let rng = &mut Rng::with_seed(self.seed);
-        Job::new(Spec::new(1, 1), Call::Project)
+        Job::new(Spec::new(1, 1), Call::Project { on_matrix_cores: self.on_matrix_cores })
             .placed(self.placement)
             .input_rows("input", tensor(rng, (self.input, self.tokens, self.hidden)))
             .input_rows("weight", tensor(rng, (self.weight, self.outputs, self.hidden)))
@@ -165,7 +170,8 @@ pub fn exact_projection(context: &Context) -> Checked {
     let shapes = [(2, MAX_HIDDEN, 3), (1, 7168, 256), (13, 7168, 9), (67, 1030, 60)];
     let projectings = shapes
         .map(|(tokens, hidden, outputs)| Projecting::new(tokens, hidden, outputs, context.seed));
-    each(projectings, |projecting| projecting.check_exactly(context))
+    let tiled = projectings.clone().map(|it| Projecting { on_matrix_cores: true, ..it });
+    each(projectings.into_iter().chain(tiled), |projecting| projecting.check_exactly(context))
 }
 
 #[derive(Clone, Debug)]
@@ -363,18 +369,21 @@ pub fn model_shapes(context: &Context) -> Checked {
     each(multiplyings, |multiplying| multiplying.check(context))
 }
 
-/// Segments that overlap, descend or pass the last row give anything, but only in the output.
-pub fn bad_segments(context: &Context) -> Checked {
-    let most = i64::from(i32::MAX);
-    let segments = [
+/// Three experts' offsets and counts that overlap, descend or pass the last of 20 rows.
+pub(super) const BAD_SEGMENTS: [([i64; 3], [i64; 3]); 5] = {
+    let most = i32::MAX as i64;
+    [
         ([0, 0, 0], [20, 20, 20]),
         ([15, 8, 0], [5, 9, 10]),
         ([0, 19, 21], [1, 5, 5]),
         ([-1, most, 3], [2, most, -1]),
         ([most + 1, 0, -2], [most + 1, most, 4]),
-    ];
-    let inputs =
-        segments.into_iter().flat_map(|segments| [true, false].map(|flag| (segments, flag)));
+    ]
+};
+
+/// They give anything, but only in the output.
+pub fn bad_segments(context: &Context) -> Checked {
+    let inputs = BAD_SEGMENTS.into_iter().flat_map(|segments| [true, false].map(|flag| (segments, flag)));
     each(inputs, |&((offsets, counts), in_place)| {
         let base = Multiplying::new(&[(5, 0), (5, 0), (10, 0)], 136, 72, context.seed);
         let words = |words: [i64; 3]| Tensor::from_integers((DType::I32, 1, 3), |_, i| words[i]);
