@@ -95,6 +95,8 @@ inline void await_copies(MO_SIM_SITE) {
     }
 }
 
+inline void prefetch(const unsigned char*) {}
+
 template <class T>
 inline T load_streaming(const T* at, MO_SIM_SITE) {
     sim::require(sim::is_aligned(at, sizeof(T)), file, line);

@@ -76,8 +76,9 @@ pub fn source(kernels: &[Kernel]) -> String {
             (kernel.name(), kernel.argument_type(), kernel.definition().1);
         let _ = writeln!(
             unit.text,
-            "MO_KERNEL({}) void {name}(const mo::{argument} args) \
+            "{}({}) void {name}(const mo::{argument} args) \
              {{ mo::{function}(mo::argument(args)); }}",
+            if kernel.is_paired() { "MO_PAIRED_KERNEL" } else { "MO_KERNEL" },
             kernel.max_threads()
         );
     }

@@ -56,6 +56,7 @@ MO_INLINE void await_copies() {}
 
 template <class T>
 MO_INLINE T load_streaming(const T* at) { return *at; }
+MO_INLINE void prefetch(const u8*) {}
 
 // The instruction's selectors are bytes.
 MO_INLINE u32 pick_bytes(u32 low, u32 high, u32 which) {

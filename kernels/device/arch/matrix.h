@@ -8,6 +8,7 @@
 //   end_copy_group()              closes this thread's copies since the last call, if any, into a group
 //   await_copies<N>()             waits for all but this thread's latest N groups
 //   load_streaming(at)            a word or a Chunk of weights, whose neighbours will be wanted soon
+//   prefetch(at)                  a hint that the second-level cache should fetch this byte
 //   pick_bytes(low, high, which)  byte i is that of the eight which nibble i names; each is below 8
 //   pack_pair<IS_F16>(low, high)  two floats, rounded to nearest even
 

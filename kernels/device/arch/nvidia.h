@@ -12,6 +12,8 @@
 #define MO_INLINE __device__ __forceinline__
 // Without the 1, ptxas spills registers to reach the next step of occupancy.
 #define MO_KERNEL(threads) extern "C" __global__ __launch_bounds__(threads, 1)
+// Keeps to the registers with which two blocks share a multiprocessor.
+#define MO_PAIRED_KERNEL(threads) extern "C" __global__ __launch_bounds__(threads, 2)
 #define MO_UNROLL _Pragma("unroll")
 #define MO_NO_UNROLL _Pragma("unroll 1")
 
@@ -41,6 +43,7 @@ MO_INLINE u32 opaque(u32 x) {
 }
 
 MO_INLINE u32 uniform(u32 x) { return x; }
+MO_INLINE u32 anew(u32 x) { return x; }
 
 MO_INLINE void sync_block() { __syncthreads(); }
 MO_INLINE void sync_wave() { __syncwarp(); }

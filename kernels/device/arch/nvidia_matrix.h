@@ -60,6 +60,8 @@ MO_INLINE Chunk load_streaming(const Chunk* at) {
     return x;
 }
 
+MO_INLINE void prefetch(const u8* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
+
 // __byte_perm would first mask the nibbles.
 MO_INLINE u32 pick_bytes(u32 low, u32 high, u32 which) {
     u32 x;

@@ -15,6 +15,7 @@ namespace mo {
 MO_INLINE u8* global_bytes(u64 address) { return reinterpret_cast<u8*>(address); }
 MO_INLINE u32 opaque(u32 x) { return x; }
 MO_INLINE u32 uniform(u32 x) { return x; }
+MO_INLINE u32 anew(u32 x) { return x; }
 }  // namespace mo
 #elif defined(__CUDA_ARCH__)
 #include "arch/nvidia.h"
@@ -22,6 +23,10 @@ MO_INLINE u32 uniform(u32 x) { return x; }
 #include "arch/amd.h"
 #else
 #error "compile this for an NVIDIA or AMD device, or through the simulator"
+#endif
+
+#ifndef MO_PAIRED_KERNEL
+#define MO_PAIRED_KERNEL MO_KERNEL
 #endif
 
 #ifndef MO_OFFSET

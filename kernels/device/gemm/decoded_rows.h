@@ -36,6 +36,16 @@ class DecodedRows {
     // Opaque, so that no format's offsets are worked out ahead and kept in registers.
     MO_INLINE static u32 group_at(u32 column) { return opaque(column / GROUP + thread_index() % GROUPS); }
 
+    MO_INLINE bool goes(Way one) const { return anew(way) == one; }
+    MO_INLINE CodeRow row_anew() const {
+        CodeRow fresh = row;
+        fresh.format = anew(row.format);
+        fresh.scale_type = anew(row.scale_type);
+        fresh.has_zero_points = anew(row.has_zero_points);
+        fresh.divisor = as_f32(anew(as_u32(row.divisor)));
+        return fresh;
+    }
+
     MO_INLINE void store_transposed(u32 stage) const {
         MO_UNROLL for (u32 i = 0; i < 8; ++i) {
             const auto pair = [&](u32 first) {
@@ -62,7 +72,7 @@ class DecodedRows {
 
     template <bool IS_FP8, bool IS_F16>
     MO_INLINE void store_codes(u32 stage) const {
-        const u32 to_second_half = !IS_FP8 && splits_groups(row.format) ? 64 : 32;
+        const u32 to_second_half = !IS_FP8 && splits_groups(anew(row.format)) ? 64 : 32;
         MO_UNROLL for (u32 i = 0; i < 4; ++i) {
             const Chunk values = rounded<IS_F16>(decode_eight<IS_FP8>(codes, i));
             store(shared_at((stage + offset) ^ i % 2 * 16 ^ i / 2 * to_second_half), 0, values);
@@ -77,8 +87,9 @@ public:
         const Storage& storage = matrix.storage;
         const WeightEntry& entry = matrix.entry;
         row = {row_address(entry.codes, at.stored), row_address(entry.scales, at.stored / storage.block_rows),
-               row_address(entry.zero_points, at.stored / 8), storage.format, storage.row_bytes, storage.scale_type,
-               storage.scales_a_group, at.stored % 8 * 4, entry.factor, entry.divisor};
+               row_address(entry.zero_points, at.stored / 8), uniform(storage.format), storage.row_bytes, uniform(storage.scale_type),
+               storage.scales_a_group, uniform(entry.zero_points.address != 0), at.stored % 8 * 4, entry.factor,
+               as_f32(uniform(as_u32(entry.divisor)))};
         way = storage.float_type == NONE ? QUANTISED : OTHER_FLOATS;
         const bool is_split = way == QUANTISED && splits_groups(row.format);
         offset = chunk_offset<T::WEIGHTS>(thread / GROUPS, is_split ? group / 2 * 8 + group % 2 * 2 : 4 * group);
@@ -96,16 +107,16 @@ public:
             columns = first.exists ? a.depth - lesser(column, a.depth) : 0;
         }
         way = Way(uniform(way));
-        row.format = uniform(row.format);
         offset = opaque(offset);
         columns = opaque(columns);
+        if (way == QUANTISED && at.exists) prefetch_start<GROUPS>(row, group);
     }
 
     MO_INLINE void copy(const ProductArgs&, const Work&, u32, u32) {}
 
     MO_INLINE void fetch(const ProductArgs&, u32 column) {
-        if (way == QUANTISED && column < columns) fetch_group<GROUPS>(row, group_at(column), fetched);
-        if (way != TRANSPOSED) return;
+        if (goes(QUANTISED) && column < columns) fetch_group<GROUPS>(row_anew(), group_at(column), fetched);
+        if (!goes(TRANSPOSED)) return;
         MO_UNROLL for (u32 i = 0; i < 4; ++i) {
             const u8* from = global_bytes(row.codes + opaque(column + i) * row.scales);
             fetched.chunks[i] = {};
@@ -114,17 +125,19 @@ public:
     }
 
     MO_INLINE void unload(const ProductArgs& a, const Work& work, u32 column, u32 stage) {
-        // These codes are zeros in any format.
-        codes = {};
-        if (way == TRANSPOSED) store_transposed(stage);
-        else if (way == OTHER_FLOATS) store_floats(a, work, column, stage);
-        else if (column < columns) codes = unpack_group(row, group_at(column), fetched);
+        if (goes(TRANSPOSED)) store_transposed(stage);
+        else if (goes(OTHER_FLOATS)) store_floats(a, work, column, stage);
+        else if (column < columns) codes = unpack_group(row_anew(), group_at(column), fetched);
     }
 
     MO_INLINE void finish(const ProductArgs& a, u32 stage) {
-        if (way != QUANTISED) return;
-        if (row.format == FP8) return a.operand_type == F16 ? store_codes<true, true>(stage) : store_codes<true, false>(stage);
-        return a.operand_type == F16 ? store_codes<false, true>(stage) : store_codes<false, false>(stage);
+        if (goes(QUANTISED) && anew(row.format) == FP8) {
+            a.operand_type == F16 ? store_codes<true, true>(stage) : store_codes<true, false>(stage);
+        } else if (goes(QUANTISED)) {
+            a.operand_type == F16 ? store_codes<false, true>(stage) : store_codes<false, false>(stage);
+        }
+        // These are zeros in any format, for a group that does not exist.
+        codes = {};
     }
 };
 

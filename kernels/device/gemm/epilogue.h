@@ -53,7 +53,7 @@ MO_INLINE void write_outputs(const ProductArgs& a, const Work& work, const typen
     MO_NO_UNROLL for (u32 first = 0; first < work.rows; first += T::BAND) {
         sync_block();
         MO_UNROLL for (u32 band = 0; band < T::BANDS; ++band) {
-            if (band * T::BAND != first || !T::wave_multiplies()) continue;
+            if (band * T::BAND != first || !T::wave_multiplies(work.rows)) continue;
             MO_UNROLL for (u32 i = 0; i < T::WEIGHT_FRAGMENTS * Fragments::SUMS; ++i) {
                 const u32 fragment = i / Fragments::SUMS, sum = i % Fragments::SUMS;
                 const u32 token = T::wave_token() + Fragments::sum_token(lane, sum);

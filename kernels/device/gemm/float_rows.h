@@ -23,7 +23,7 @@ struct TokenSource {
     static constexpr u32 ROWS = T::TOKENS, OFFSET = T::WEIGHT_BYTES;
 
     MO_INLINE static bool is_plain(const ProductArgs& a, const Work&) { return a.tokens.is_plain; }
-    MO_INLINE static u32 staged_rows(const Work& work) { return T::bands_for(work.rows) * T::BAND; }
+    MO_INLINE static u32 staged_rows(const Work& work) { return work.rows <= 16 ? 16 : T::bands_for(work.rows) * T::BAND; }
 
     MO_INLINE static RowStart start(const ProductArgs& a, const Work& work, u32 row) {
         const u32 token = row < work.rows ? token_of(a.tokens, work.first_row + row) : NONE;
@@ -49,7 +49,7 @@ struct WeightSource {
     MO_INLINE static bool is_plain(const ProductArgs& a, const Work& work) {
         const Strided first = matrix_of(a, work.expert, false).entry.codes;
         const Strided second = matrix_of(a, work.expert, a.pairing == HALVES).entry.codes;
-        return uniform(is_aligned({first.address | second.address, first.stride | second.stride}) && a.depth % 8 == 0);
+        return is_aligned({first.address | second.address, first.stride | second.stride}) && a.depth % 8 == 0;
     }
     MO_INLINE static u32 staged_rows(const Work&) { return ROWS; }
 
@@ -76,8 +76,7 @@ class FloatRows {
     Chunk held[EACH];
     // A bit for each of the addresses, the first row's place in a stage, and the columns of a row from this chunk on.
     u32 existing = 0, offset, columns;
-    u32 staged_rows;
-    bool is_plain;
+    u32 staged_rows, is_plain;
 
     MO_INLINE u8* target(u32 stage, u32 i) const { return shared_at(further<Source::ROWS>(stage + offset, i * PASS, 0)); }
     MO_INLINE u32 present(u32 column) const { return column < columns ? existing : 0; }
@@ -95,7 +94,7 @@ class FloatRows {
 
 public:
     MO_INLINE FloatRows(const ProductArgs& a, const Work& work)
-        : held(), staged_rows(Source::staged_rows(work)), is_plain(Source::is_plain(a, work)) {
+        : held(), staged_rows(uniform(Source::staged_rows(work))), is_plain(uniform(Source::is_plain(a, work))) {
         const u32 thread = opaque(thread_index()), first_row = thread / CHUNKS, chunk = thread % CHUNKS;
         offset = opaque(Source::OFFSET + chunk_offset<Source::ROWS>(first_row, chunk));
         columns = opaque(a.depth - lesser(8 * chunk, a.depth));
@@ -109,10 +108,10 @@ public:
 
     MO_INLINE void copy(const ProductArgs& a, const Work& work, u32 column, u32 stage) {
         if constexpr (COPIES_ASYNC) {
-            if (!is_plain) return convert(a, work, column, stage);
+            if (!anew(is_plain)) return convert(a, work, column, stage);
             const u32 wanted = present(column);
             MO_UNROLL for (u32 i = 0; i < EACH; ++i) {
-                if (i * PASS >= T::BAND && i * PASS >= staged_rows) break;
+                if (i * PASS >= 16 && i * PASS >= staged_rows) break;
                 copy_async(target(stage, i), global_bytes(addresses[i] + 2 * column), wanted >> i & 1 ? 16 : 0);
             }
         }
@@ -120,7 +119,7 @@ public:
 
     MO_INLINE void fetch(const ProductArgs&, u32 column) {
         if constexpr (!COPIES_ASYNC) {
-            const u32 wanted = is_plain ? present(column) : 0;
+            const u32 wanted = anew(is_plain) ? present(column) : 0;
             MO_UNROLL for (u32 i = 0; i < EACH; ++i) {
                 held[i] = {};
                 if (wanted >> i & 1) held[i] = load<Chunk>(global_bytes(addresses[i] + 2 * column), 0);
@@ -130,9 +129,9 @@ public:
 
     MO_INLINE void unload(const ProductArgs& a, const Work& work, u32 column, u32 stage) {
         if constexpr (!COPIES_ASYNC) {
-            if (!is_plain) return convert(a, work, column, stage);
+            if (!anew(is_plain)) return convert(a, work, column, stage);
             MO_UNROLL for (u32 i = 0; i < EACH; ++i) {
-                if (i * PASS < T::BAND || i * PASS < staged_rows) store(target(stage, i), 0, held[i]);
+                if (i * PASS < 16 || i * PASS < anew(staged_rows)) store(target(stage, i), 0, held[i]);
             }
         }
     }

@@ -16,7 +16,7 @@ constexpr u32 GROUP = 32;
 // One stored row, and what its scales need.
 struct CodeRow {
     u64 codes, scales, zero_points;
-    u32 format, bytes, scale_type, scales_a_group, zero_shift;
+    u32 format, bytes, scale_type, scales_a_group, has_zero_points, zero_shift;
     float factor, divisor;
 };
 
@@ -50,6 +50,18 @@ MO_INLINE void fetch_piece(const CodeRow& row, u32 offset, Chunk& piece, u32& fi
     }
 }
 
+// The registers hold only one step's bytes, too few to keep memory busy. So the cache is asked for a row this far ahead.
+constexpr u32 PREFETCHED_BYTES = 512, SECTOR = 32;
+
+// `group` is among the GROUPS of a step.
+template <u32 GROUPS>
+MO_INLINE void prefetch_start(const CodeRow& row, u32 group) {
+    MO_UNROLL for (u32 i = 0; i < PREFETCHED_BYTES / SECTOR / GROUPS; ++i) {
+        const u32 offset = (i * GROUPS + group) * SECTOR;
+        if (offset < row.bytes) prefetch(global_bytes(row.codes + offset));
+    }
+}
+
 // A step covers GROUPS groups of a row. What a block's groups share is loaded with its first step, and kept.
 template <u32 GROUPS>
 MO_INLINE void fetch_group(const CodeRow& row, u32 group, Fetched& to) {
@@ -75,7 +87,7 @@ MO_INLINE void fetch_group(const CodeRow& row, u32 group, Fetched& to) {
         if (row.scale_type == F32) small[0] = load<u32>(scales, index);
         else if (row.scale_type == U8) small[0] = scales[index];
         else small[0] = load<u16>(scales, index);
-        if (row.zero_points) small[1] = load<u32>(global_bytes(row.zero_points), index);
+        if (row.has_zero_points) small[1] = load<u32>(global_bytes(row.zero_points), index);
         if (row.format == FP8) first = 32 * group, second = first + 16, pieces = 2;
     } else if (row.format == NVFP4) {
         const u8* scales = global_bytes(row.scales + 2 * group);
@@ -108,6 +120,7 @@ MO_INLINE void fetch_group(const CodeRow& row, u32 group, Fetched& to) {
     if (pieces > 0) fetch_piece(row, first, to.chunks[0], to.fifths[0]);
     if (pieces > 1) fetch_piece(row, second, to.chunks[1], to.fifths[1]);
     if (pieces > 2) fetch_piece(row, third, to.chunks[2], to.fifths[2]);
+    if (first + PREFETCHED_BYTES < row.bytes) prefetch(codes + first + PREFETCHED_BYTES);
 }
 
 MO_INLINE Chunk piece_of(const Fetched& fetched, u32 index) {
@@ -193,7 +206,7 @@ MO_INLINE Codes unpack_group(const CodeRow& row, u32 group, const Fetched& fetch
         MO_UNROLL for (u32 i = 0; i < 8; ++i) {
             to.bytes[i] = pick_bytes(first.words[i / 2] & NIBBLES, first.words[i / 2] >> 4 & NIBBLES, i % 2 ? 0x7362 : 0x5140);
         }
-        to.zero = row.zero_points ? float(small[1] >> row.zero_shift & 15) : 8.0f;
+        to.zero = row.has_zero_points ? float(small[1] >> row.zero_shift & 15) : 8.0f;
         scale_all(scale_from(small[0], row.scale_type));
     } else if (row.format == Q6_K) {
         const Chunk second = piece_of(fetched, 1), pairs = piece_of(fetched, 2);
@@ -235,14 +248,17 @@ MO_INLINE Eight decode_eight(const Codes& codes, u32 eighth) {
     constexpr float UNIT = 8388608.0f;
     const float scale = codes.scales[eighth / 2];
     Eight x;
-    MO_UNROLL for (u32 i = 0; i < 8; ++i) {
-        const u32 word = codes.bytes[2 * eighth + i / 4];
-        if constexpr (IS_FP8) {
-            // Two codes at a time become f16, as 1/256 of their values.
-            const u32 high = i % 2 ? word : word << 8, pair = (high & 0x80008000) | (high >> 1 & 0x3f803f80);
-            x.values[i] = f16_to_f32(u16(pair >> i % 4 / 2 * 16)) * scale;
-        } else {
-            const float code = as_f32(pick_bytes(word, as_u32(UNIT), 0x7650 + i % 4)) - (UNIT + codes.zero);
+    if constexpr (IS_FP8) {
+        // Every other code of a word becomes an f16, as 1/256 of its value. Opaque, or the compiler does them singly.
+        MO_UNROLL for (u32 i = 0; i < 4; ++i) {
+            const u32 high = codes.bytes[2 * eighth + i / 2] << (i % 2 ? 0 : 8);
+            const u32 pair = opaque((high & 0x80008000) | (high >> 1 & 0x3f803f80));
+            x.values[i / 2 * 4 + i % 2] = f16_to_f32(u16(pair)) * scale;
+            x.values[i / 2 * 4 + i % 2 + 2] = f16_to_f32(u16(pair >> 16)) * scale;
+        }
+    } else {
+        MO_UNROLL for (u32 i = 0; i < 8; ++i) {
+            const float code = as_f32(pick_bytes(codes.bytes[2 * eighth + i / 4], as_u32(UNIT), 0x7650 + i % 4)) - (UNIT + codes.zero);
             x.values[i] = fused(code, scale, -codes.minimums[eighth / 2]);
         }
     }

@@ -31,11 +31,12 @@ struct Tile {
 
     using Sums = float[BANDS][WEIGHT_FRAGMENTS][Fragments::SUMS];
 
-    MO_INLINE static bool wave_multiplies() { return WEIGHT_WAVES * TOKEN_WAVES == WAVES || uniform(wave_in_block()) < WEIGHT_WAVES * TOKEN_WAVES; }
     MO_INLINE static u32 wave_weight() { return wave_in_block() % WEIGHT_WAVES * WEIGHT_FRAGMENTS * 16; }
     MO_INLINE static u32 wave_token() { return wave_in_block() / WEIGHT_WAVES * 16; }
 
-    // The bands that are staged and multiplied for so many tokens: one, half or all.
+    MO_INLINE static bool wave_multiplies(u32 tokens) { return uniform(wave_token()) < tokens; }
+
+    // The bands that are multiplied for so many tokens: one, half or all.
     MO_INLINE static u32 bands_for(u32 tokens) { return tokens <= BAND ? 1 : tokens <= TOKENS / 2 ? BANDS / 2 : BANDS; }
 };
 

@@ -167,6 +167,12 @@ impl Kernel {
         found
     }
 
+    /// Whether the compiler must leave registers for a second block. Decoding waits at barriers, which that
+    /// block fills, but the largest tile would spill.
+    pub(crate) fn is_paired(self) -> bool {
+        self.family == Family::DecodingGemm && self.variant < 2
+    }
+
     /// The file of the device source, and the function in it that the entry point calls.
     pub(crate) const fn definition(self) -> (&'static str, &'static str) {
         (self.description().file, self.variant().function)

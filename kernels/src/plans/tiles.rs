@@ -66,7 +66,9 @@ impl Problem {
     pub fn configure(&self, target: Target, processors: usize) -> Configuration {
         let variant = match self.method {
             Method::Scalars => 0,
-            _ if self.tokens <= TILES[0][1] => 0,
+            Method::Floats if self.tokens <= TILES[0][1] => 0,
+            // Small tiles leave most waves of a decoding block waiting, which is worth it only to have more blocks.
+            _ if self.tokens <= TILES[0][1] && self.tiles(TILES[1]) < 4 * processors => 0,
             // Large tiles multiply faster, but only if there are enough of them for all processors.
             _ if self.rows <= self.experts * TILES[1][1] || self.tiles(TILES[2]) < processors => 1,
             _ => 2,
@@ -112,7 +114,7 @@ mod tests {
     fn tiles_follow_the_batch_and_take_the_shared_memory_of_the_catalog() {
         for target in ["sm_90", "gfx942", "gfx1201"].map(|name| name.parse().unwrap()) {
             for method in [Method::Floats, Method::Decoded] {
-                for (tokens, variant) in [(1, 0), (16, 0), (17, 1), (1024, 1), (1025, 2), (32_768, 2)] {
+                for (tokens, variant) in [(1, 0), (2, 0), (17, 1), (1024, 1), (1025, 2), (32_768, 2)] {
                     let problem = Problem { method, experts: 128, weight_rows: 1536, rows: 8 * tokens, tokens };
                     let Configuration { kernel, grid, .. } = problem.configure(target, 132);
                     assert_eq!(kernel, method.family().variant(variant), "{problem:?}");

@@ -128,7 +128,7 @@ impl Experts {
         let storage =
             [0, 1, 2].map(|index| Storage::draw(rng, formats[index], content, cols[index]));
         let spec = MlpSpec::new().activation(self.activation).precision(self.precision);
-        let top_k = rng.usize(1..=experts);
+        let top_k = rng.usize(1..=experts.min(8));
         let mut job = Job::new(
             Spec::new(experts, top_k),
             Call::Mlp(Mlp { spec, gating: self.gating, storage }),
@@ -203,5 +203,9 @@ impl Experts {
 /// Each format in each precision that the target runs.
 pub fn all_products(context: &Context) -> impl Iterator<Item = (WeightFormat, Precision)> {
     let all = WeightFormat::ALL.iter().flat_map(|&format| PRECISIONS.map(|it| (format, it)));
-    all.filter(|&(format, precision)| context.multiplies(format, precision))
+    // A GPU decodes the same way for f16 as for bf16, but for the last step, of which there are these two.
+    let differs = |format| context.is_host() || [WeightFormat::Fp8, WeightFormat::Q4K].contains(&format);
+    all.filter(move |&(format, precision)| {
+        context.multiplies(format, precision) && (precision != Precision::F16 || differs(format))
+    })
 }

@@ -136,6 +136,7 @@ pub fn layouts(context: &Context) -> Checked {
             }
         }
     }
+    cases.retain(|rows| context.multiplies(rows.weights, rows.precision));
     each(cases, |rows| rows.check(context))
 }
 
@@ -144,9 +145,8 @@ pub fn weights(context: &Context) -> Checked {
     use WeightFormat::*;
     let mut products = vec![(F32, Precision::F32)];
     products.extend([F16, Fp8, Mxfp4].map(|format| (format, Precision::BF16)));
-    if context.device.backend().info().is_host {
-        products.extend([Precision::F32, Precision::F16, Precision::Int8].map(|it| (Q8_0, it)));
-    }
+    products.extend([Precision::F32, Precision::F16, Precision::Int8].map(|it| (Q8_0, it)));
+    products.retain(|&(format, precision)| context.multiplies(format, precision));
     let cases = products.into_iter().enumerate().map(|(index, (weights, precision))| Rows {
         dtype: [DType::F8E4M3Fn, DType::F8E4M3Fnuz][index % 2],
         layout: SCALE_LAYOUTS[index % SCALE_LAYOUTS.len()],

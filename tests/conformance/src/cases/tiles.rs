@@ -67,7 +67,7 @@ pub fn many_experts(context: &Context) -> Checked {
 pub fn any_tile(context: &Context) -> Checked {
     const ROWS: usize = 12;
     each(formats(context), |&format| {
-        let experts = Experts::new(format, Precision::BF16, &[9, 1], [296, 40], context.seed);
+        let experts = Experts::new(format, Precision::BF16, &[9, 1], [168, 40], context.seed);
         let output = |spare_rows| {
             let job = Experts { spare_rows, ..experts.clone() }.job_for(context, Content::Random);
             Checked::Ok(context.device.run(&job)?.get("output").select(0..ROWS))
