@@ -68,14 +68,9 @@ MO_INLINE u32 opaque(u32 x) {
     return x;
 }
 
-// A value that is the same in all lanes of the wave. Branches on it then need no mask.
-MO_INLINE u32 uniform(u32 x) { return __builtin_amdgcn_readfirstlane(x); }
-
-// Like `afresh`, for a uniform value. Each comparison that was hoisted would take two scalar registers.
-MO_INLINE u32 anew(u32 x) {
-    asm volatile("" : "+s"(x));
-    return x;
-}
+// A value that is the same in all lanes of the wave. Branches on it then need no mask. It is also opaque, since each
+// comparison that is hoisted out of a loop takes two scalar registers.
+MO_INLINE u32 uniform(u32 x) { return __builtin_amdgcn_readfirstlane(opaque(x)); }
 
 MO_INLINE void sync_block() {
     __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");

@@ -43,7 +43,6 @@ MO_INLINE u32 opaque(u32 x) {
 }
 
 MO_INLINE u32 uniform(u32 x) { return x; }
-MO_INLINE u32 anew(u32 x) { return x; }
 
 MO_INLINE void sync_block() { __syncthreads(); }
 MO_INLINE void sync_wave() { __syncwarp(); }

@@ -15,7 +15,6 @@ namespace mo {
 MO_INLINE u8* global_bytes(u64 address) { return reinterpret_cast<u8*>(address); }
 MO_INLINE u32 opaque(u32 x) { return x; }
 MO_INLINE u32 uniform(u32 x) { return x; }
-MO_INLINE u32 anew(u32 x) { return x; }
 }  // namespace mo
 #elif defined(__CUDA_ARCH__)
 #include "arch/nvidia.h"

@@ -36,13 +36,13 @@ class DecodedRows {
     // Opaque, so that no format's offsets are worked out ahead and kept in registers.
     MO_INLINE static u32 group_at(u32 column) { return opaque(column / GROUP + thread_index() % GROUPS); }
 
-    MO_INLINE bool goes(Way one) const { return anew(way) == one; }
-    MO_INLINE CodeRow row_anew() const {
+    MO_INLINE bool goes(Way one) const { return uniform(way) == one; }
+    MO_INLINE CodeRow uniform_row() const {
         CodeRow fresh = row;
-        fresh.format = anew(row.format);
-        fresh.scale_type = anew(row.scale_type);
-        fresh.has_zero_points = anew(row.has_zero_points);
-        fresh.divisor = as_f32(anew(as_u32(row.divisor)));
+        fresh.format = uniform(row.format);
+        fresh.scale_type = uniform(row.scale_type);
+        fresh.has_zero_points = uniform(row.has_zero_points);
+        fresh.divisor = as_f32(uniform(as_u32(row.divisor)));
         return fresh;
     }
 
@@ -72,7 +72,7 @@ class DecodedRows {
 
     template <bool IS_FP8, bool IS_F16>
     MO_INLINE void store_codes(u32 stage) const {
-        const u32 to_second_half = !IS_FP8 && splits_groups(anew(row.format)) ? 64 : 32;
+        const u32 to_second_half = !IS_FP8 && splits_groups(uniform(row.format)) ? 64 : 32;
         MO_UNROLL for (u32 i = 0; i < 4; ++i) {
             const Chunk values = rounded<IS_F16>(decode_eight<IS_FP8>(codes, i));
             store(shared_at((stage + offset) ^ i % 2 * 16 ^ i / 2 * to_second_half), 0, values);
@@ -87,9 +87,8 @@ public:
         const Storage& storage = matrix.storage;
         const WeightEntry& entry = matrix.entry;
         row = {row_address(entry.codes, at.stored), row_address(entry.scales, at.stored / storage.block_rows),
-               row_address(entry.zero_points, at.stored / 8), uniform(storage.format), storage.row_bytes, uniform(storage.scale_type),
-               storage.scales_a_group, uniform(entry.zero_points.address != 0), at.stored % 8 * 4, entry.factor,
-               as_f32(uniform(as_u32(entry.divisor)))};
+               row_address(entry.zero_points, at.stored / 8), storage.format, storage.row_bytes, storage.scale_type,
+               storage.scales_a_group, entry.zero_points.address != 0, at.stored % 8 * 4, entry.factor, entry.divisor};
         way = storage.float_type == NONE ? QUANTISED : OTHER_FLOATS;
         const bool is_split = way == QUANTISED && splits_groups(row.format);
         offset = chunk_offset<T::WEIGHTS>(thread / GROUPS, is_split ? group / 2 * 8 + group % 2 * 2 : 4 * group);
@@ -106,7 +105,6 @@ public:
             offset = chunk_offset<T::WEIGHTS>(first_of_eight_rows(thread), column / 8) + column % 8 * 2;
             columns = first.exists ? a.depth - lesser(column, a.depth) : 0;
         }
-        way = Way(uniform(way));
         offset = opaque(offset);
         columns = opaque(columns);
         if (way == QUANTISED && at.exists) prefetch_start<GROUPS>(row, group);
@@ -115,7 +113,7 @@ public:
     MO_INLINE void copy(const ProductArgs&, const Work&, u32, u32) {}
 
     MO_INLINE void fetch(const ProductArgs&, u32 column) {
-        if (goes(QUANTISED) && column < columns) fetch_group<GROUPS>(row_anew(), group_at(column), fetched);
+        if (goes(QUANTISED) && column < columns) fetch_group<GROUPS>(uniform_row(), group_at(column), fetched);
         if (!goes(TRANSPOSED)) return;
         MO_UNROLL for (u32 i = 0; i < 4; ++i) {
             const u8* from = global_bytes(row.codes + opaque(column + i) * row.scales);
@@ -127,11 +125,11 @@ public:
     MO_INLINE void unload(const ProductArgs& a, const Work& work, u32 column, u32 stage) {
         if (goes(TRANSPOSED)) store_transposed(stage);
         else if (goes(OTHER_FLOATS)) store_floats(a, work, column, stage);
-        else if (column < columns) codes = unpack_group(row_anew(), group_at(column), fetched);
+        else if (column < columns) codes = unpack_group(uniform_row(), group_at(column), fetched);
     }
 
     MO_INLINE void finish(const ProductArgs& a, u32 stage) {
-        if (goes(QUANTISED) && anew(row.format) == FP8) {
+        if (goes(QUANTISED) && uniform(row.format) == FP8) {
             a.operand_type == F16 ? store_codes<true, true>(stage) : store_codes<true, false>(stage);
         } else if (goes(QUANTISED)) {
             a.operand_type == F16 ? store_codes<false, true>(stage) : store_codes<false, false>(stage);

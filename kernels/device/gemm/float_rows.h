@@ -94,7 +94,7 @@ class FloatRows {
 
 public:
     MO_INLINE FloatRows(const ProductArgs& a, const Work& work)
-        : held(), staged_rows(uniform(Source::staged_rows(work))), is_plain(uniform(Source::is_plain(a, work))) {
+        : held(), staged_rows(Source::staged_rows(work)), is_plain(Source::is_plain(a, work)) {
         const u32 thread = opaque(thread_index()), first_row = thread / CHUNKS, chunk = thread % CHUNKS;
         offset = opaque(Source::OFFSET + chunk_offset<Source::ROWS>(first_row, chunk));
         columns = opaque(a.depth - lesser(8 * chunk, a.depth));
@@ -108,7 +108,7 @@ public:
 
     MO_INLINE void copy(const ProductArgs& a, const Work& work, u32 column, u32 stage) {
         if constexpr (COPIES_ASYNC) {
-            if (!anew(is_plain)) return convert(a, work, column, stage);
+            if (!uniform(is_plain)) return convert(a, work, column, stage);
             const u32 wanted = present(column);
             MO_UNROLL for (u32 i = 0; i < EACH; ++i) {
                 if (i * PASS >= 16 && i * PASS >= staged_rows) break;
@@ -119,7 +119,7 @@ public:
 
     MO_INLINE void fetch(const ProductArgs&, u32 column) {
         if constexpr (!COPIES_ASYNC) {
-            const u32 wanted = anew(is_plain) ? present(column) : 0;
+            const u32 wanted = uniform(is_plain) ? present(column) : 0;
             MO_UNROLL for (u32 i = 0; i < EACH; ++i) {
                 held[i] = {};
                 if (wanted >> i & 1) held[i] = load<Chunk>(global_bytes(addresses[i] + 2 * column), 0);
@@ -129,9 +129,9 @@ public:
 
     MO_INLINE void unload(const ProductArgs& a, const Work& work, u32 column, u32 stage) {
         if constexpr (!COPIES_ASYNC) {
-            if (!anew(is_plain)) return convert(a, work, column, stage);
+            if (!uniform(is_plain)) return convert(a, work, column, stage);
             MO_UNROLL for (u32 i = 0; i < EACH; ++i) {
-                if (i * PASS < 16 || i * PASS < anew(staged_rows)) store(target(stage, i), 0, held[i]);
+                if (i * PASS < 16 || i * PASS < uniform(staged_rows)) store(target(stage, i), 0, held[i]);
             }
         }
     }

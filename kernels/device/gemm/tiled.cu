@@ -21,7 +21,7 @@ MO_INLINE void multiply_tile(const ProductArgs& a, const Work& work, typename T:
     constexpr u32 AHEAD = T::STAGES == 3 ? 2 : 1;
     Weights weights(afresh(a), work);
     FloatRows<T, TokenSource<T>> tokens(afresh(a), work);
-    const u32 bands = uniform(opaque(T::wave_multiplies(work.rows) ? T::bands_for(work.rows) : 0));
+    const u32 bands = opaque(T::wave_multiplies(work.rows) ? T::bands_for(work.rows) : 0);
     const LaneOffsets lane = lane_offsets<T>();
     u32 next_stage = 0;
     MO_NO_UNROLL for (u32 next = 0; next < a.depth + AHEAD * T::STEP; next += T::STEP) {
@@ -48,9 +48,9 @@ MO_INLINE void multiply_tile(const ProductArgs& a, const Work& work, typename T:
             tokens.copy(a, work, next, next_stage);
         }
         if constexpr (COPIES_ASYNC) end_copy_group();
-        if (has_current && anew(bands)) {
-            if (afresh(a).operand_type == F16) multiply_stage<T, true>(sums, lane, stage, anew(bands));
-            else multiply_stage<T, false>(sums, lane, stage, anew(bands));
+        if (has_current && uniform(bands)) {
+            if (afresh(a).operand_type == F16) multiply_stage<T, true>(sums, lane, stage, uniform(bands));
+            else multiply_stage<T, false>(sums, lane, stage, uniform(bands));
         }
         next_stage = stage;
     }
