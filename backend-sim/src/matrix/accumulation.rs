@@ -191,11 +191,11 @@ fn step<const FROM: usize, const TO: usize, const BITS: i32>(
     let cut = |term: f32, row: usize| unsafe { (term * scales[row]).to_int_unchecked::<i32>() };
     // Sixteen products fit an `i32`, but not with the sum.
     let mut products = [0i32; 16];
-    for k in FROM..TO {
+    for (rows, factor) in rows[FROM..TO].iter().zip(&column.values[FROM..TO]) {
         // Or the optimiser vectorises along k, and gathers.
-        let values = black_box(&rows[k].values);
+        let values = black_box(&rows.values);
         for (row, total) in products.iter_mut().enumerate() {
-            *total += cut(values[row] * column.values[k], row);
+            *total += cut(values[row] * factor, row);
         }
     }
     for (row, sum) in sums.iter_mut().enumerate() {

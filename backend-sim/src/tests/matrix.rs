@@ -8,13 +8,15 @@ use crate::{POISON, Simulator};
 
 const POISONED: u32 = POISON as u32 * 0x1_0001;
 
+type Narrow = fn(f32) -> u16;
+
 #[test]
 fn a_product_of_small_integers_is_exact() {
     let mut rng = fastrand::Rng::with_seed(1);
     let values: Vec<f32> = (0..32 * 32 + 4 * 256).map(|_| rng.i8(-50..50).into()).collect();
     let (operands, before) = values.split_at(32 * 32);
     let rows = operands.as_chunks::<32>().0;
-    let narrowers: [(_, fn(f32) -> u16); 2] = [
+    let narrowers: [(_, Narrow); 2] = [
         ("product_bf16", |x| bf16::from_f32(x).to_bits()),
         ("product_f16", |x| f16::from_f32(x).to_bits()),
     ];
@@ -95,7 +97,7 @@ fn pairs_round_to_even_and_bytes_are_picked() {
     for (low, high) in [(1.0 + 1.0 / 256.0, -1.0 - 3.0 / 256.0), (1.0 + 3.0 / 2048.0, f32::MAX)] {
         let data = [f32::to_bits(low), high.to_bits(), 0, 0, 0];
         let data = Probe::on("packing", Nvidia).n(0x2705).run_aligned(&data).unwrap();
-        let pair = |narrow: fn(f32) -> u16| u32::from(narrow(high)) << 16 | u32::from(narrow(low));
+        let pair = |narrow: Narrow| u32::from(narrow(high)) << 16 | u32::from(narrow(low));
         let pairs = [pair(|x| bf16::from_f32(x).to_bits()), pair(|x| f16::from_f32(x).to_bits())];
         assert_eq!(data[2..], [pairs[0], pairs[1], 0x2277_0055]);
     }
