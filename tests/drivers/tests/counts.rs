@@ -76,8 +76,13 @@ fn experts(format: WeightFormat, all: View<'_>) -> Result<Vec<MlpWeights<'_>>> {
     (0..EXPERTS).map(expert).collect()
 }
 
-/// Counts a layer's pass that gives each expert `rows` rows, with loads only from `weights`.
-fn count(stream: &Stream, format: WeightFormat, weights: &Buffer, rows: usize) -> Result<Counted> {
+/// Counts a layer's pass in which each token takes every expert, with loads only from `weights`.
+fn count(
+    stream: &Stream,
+    format: WeightFormat,
+    weights: &Buffer,
+    tokens: usize,
+) -> Result<Counted> {
     let path = std::env::var_os("MOEITY_NVRTC").expect("the double is in place");
     let double = SharedLibrary::open(path.as_ref()).unwrap();
     // SAFETY: those are their types.
@@ -87,22 +92,21 @@ fn count(stream: &Stream, format: WeightFormat, weights: &Buffer, rows: usize) -
             double.function::<extern "C" fn() -> Counted>("moeity_double_end_counting").unwrap(),
         )
     };
-    let (tokens, all) = (EXPERTS * rows, weights.view(U8, 1, weights.bytes())?);
+    let all = weights.view(U8, 1, weights.bytes())?;
     let largest = (BF16, tokens, WIDTH);
     let mut layer =
-        Layer::without_router(stream, &Spec::new(EXPERTS, 1), Layout::sorted(), largest)?;
+        Layer::without_router(stream, &Spec::new(EXPERTS, EXPERTS), Layout::sorted(), largest)?;
     let spec = MlpSpec::new().precision(Precision::BF16);
     let mut mlp = GatedMlp::with_spec(stream, &experts(format, all)?, spec, layer.max_rows()?)?;
 
     let input = Buffer::from_slice(stream, &vec![0x3c_u8; bytes(largest)])?;
-    let ids =
-        Buffer::from_slice(stream, &Vec::from_iter((0..tokens).map(|it| (it % EXPERTS) as i32)))?;
-    let shares = Buffer::from_slice(stream, &vec![1.0_f32; tokens])?;
+    let ids = Buffer::from_slice(stream, &Vec::from_iter(0..EXPERTS as i32).repeat(tokens))?;
+    let shares = Buffer::from_slice(stream, &vec![1.0_f32; tokens * EXPERTS])?;
     let mut output = Buffer::new(stream, bytes(largest))?;
     let pass = Forward::with_routes(
         input.view(BF16, tokens, WIDTH)?,
-        ids.view(I32, tokens, 1)?,
-        shares.view(F32, tokens, 1)?,
+        ids.view(I32, tokens, EXPERTS)?,
+        shares.view(F32, tokens, EXPERTS)?,
         output.view_mut(BF16, tokens, WIDTH)?,
     );
     stream.synchronize()?;
