@@ -1,11 +1,14 @@
-//! What NVIDIA's code of the tiled GEMM executes, counted by the PTX interpreter behind the libcuda
-//! double, which `.ci/steps/ptx` puts in place. With `--nocapture` it prints a table in Markdown.
+//! NVIDIA's code of the tiled GEMM, run and counted by the PTX interpreter behind the libcuda double,
+//! which `.ci/steps/ptx` puts in place. With `--nocapture` it prints a table in Markdown.
+
+use std::sync::Mutex;
 
 use fastrand::Rng;
 use moeity::DType::{BF16, F32, I32, U8};
+use moeity::backend::{Lanes, Simulator};
 use moeity::{
     Buffer, DType, Forward, GatedMlp, Layer, Layout, MlpSpec, MlpWeights, Precision, Result, Spec,
-    Stream, View, Weight, WeightFormat,
+    View, Weight, WeightFormat,
 };
 use moeity_double_model::Counted;
 use moeity_gpu::SharedLibrary;
@@ -76,22 +79,9 @@ fn experts(format: WeightFormat, all: View<'_>) -> Result<Vec<MlpWeights<'_>>> {
     (0..EXPERTS).map(expert).collect()
 }
 
-/// Counts a layer's pass in which each token takes every expert, with loads only from `weights`.
-fn count(
-    stream: &Stream,
-    format: WeightFormat,
-    weights: &Buffer,
-    tokens: usize,
-) -> Result<Counted> {
-    let path = std::env::var_os("MOEITY_NVRTC").expect("the double is in place");
-    let double = SharedLibrary::open(path.as_ref()).unwrap();
-    // SAFETY: those are their types.
-    let (begin, end) = unsafe {
-        (
-            double.function::<extern "C" fn(usize, usize)>("moeity_double_begin_counting").unwrap(),
-            double.function::<extern "C" fn() -> Counted>("moeity_double_end_counting").unwrap(),
-        )
-    };
+/// The output of a layer in which each token takes every expert.
+fn pass(format: WeightFormat, weights: &Buffer, tokens: usize) -> Result<Vec<u8>> {
+    let stream = weights.stream();
     let all = weights.view(U8, 1, weights.bytes())?;
     let largest = (BF16, tokens, WIDTH);
     let mut layer =
@@ -99,7 +89,12 @@ fn count(
     let spec = MlpSpec::new().precision(Precision::BF16);
     let mut mlp = GatedMlp::with_spec(stream, &experts(format, all)?, spec, layer.max_rows()?)?;
 
-    let input = Buffer::from_slice(stream, &vec![0x3c_u8; bytes(largest)])?;
+    let mut rng = Rng::with_seed(2);
+    // Either sign, from 1/128 to 1/8.
+    let input = Vec::from_iter(
+        (0..tokens * WIDTH).flat_map(|_| (0x3c00 | rng.u16(..) & 0x81ff).to_le_bytes()),
+    );
+    let input = Buffer::from_slice(stream, &input)?;
     let ids = Buffer::from_slice(stream, &Vec::from_iter(0..EXPERTS as i32).repeat(tokens))?;
     let shares = Buffer::from_slice(stream, &vec![1.0_f32; tokens * EXPERTS])?;
     let mut output = Buffer::new(stream, bytes(largest))?;
@@ -109,16 +104,53 @@ fn count(
         shares.view(F32, tokens, EXPERTS)?,
         output.view_mut(BF16, tokens, WIDTH)?,
     );
-    stream.synchronize()?;
-    begin(all.address() as usize, all.address() as usize + weights.bytes());
     layer.forward(stream, pass, &mut mlp)?;
-    stream.synchronize()?;
+    output.to_vec()
+}
+
+/// Counts a [`pass`], with loads only from `weights`.
+fn count(format: WeightFormat, weights: &Buffer, tokens: usize) -> Result<Counted> {
+    let path = std::env::var_os("MOEITY_NVRTC").expect("the double is in place");
+    let double = SharedLibrary::open(path.as_ref()).unwrap();
+    // SAFETY: those are their types.
+    let (begin, end) = unsafe {
+        (
+            double.function::<extern "C" fn(usize, usize)>("moeity_double_begin_counting").unwrap(),
+            double.function::<extern "C" fn() -> Counted>("moeity_double_end_counting").unwrap(),
+        )
+    };
+    let start = weights.view(U8, 1, 1)?.address() as usize;
+    begin(start, start + weights.bytes());
+    pass(format, weights, tokens)?;
     Ok(end())
+}
+
+/// The double counts for the whole process, so the tests take turns.
+static TURN: Mutex<()> = Mutex::new(());
+
+#[test]
+#[ignore = "needs the libcuda double and NVRTC; .ci/steps/ptx runs it"]
+fn the_bytes_are_the_simulators() -> Result<()> {
+    let _turn = TURN.lock();
+    let (card, simulator) = (moeity::backend::cuda(0)?, Simulator::new(Lanes::ThirtyTwo).backend());
+    for (&format, &tokens) in WeightFormat::ALL.iter().zip([3, 17].iter().cycle()) {
+        let [found, expected] = [&card, &simulator].map(|backend| {
+            pass(format, &Buffer::from_slice(&backend.stream()?, &contents(format))?, tokens)
+        });
+        let (found, expected) = (found?, expected?);
+        assert!(found == expected, "{format} differs");
+        assert!(
+            found[..2 * WIDTH] != found[2 * WIDTH..4 * WIDTH],
+            "{format} gives all tokens one row"
+        );
+    }
+    Ok(())
 }
 
 #[test]
 #[ignore = "needs the libcuda double and NVRTC; .ci/steps/ptx runs it"]
 fn weights_are_read_once_and_no_banks_conflict() -> Result<()> {
+    let _turn = TURN.lock();
     let (stream, mut misses) = (moeity::backend::cuda(0)?.stream()?, Vec::new());
     println!(
         "| Format | Rows an expert | Main loop's warp instructions for each `mma` \
@@ -128,7 +160,7 @@ fn weights_are_read_once_and_no_banks_conflict() -> Result<()> {
     for &format in WeightFormat::ALL {
         let weights = Buffer::from_slice(&stream, &contents(format))?;
         for rows in BATCHES {
-            let Counted { all, main_loop } = count(&stream, format, &weights, rows)?;
+            let Counted { all, main_loop } = count(format, &weights, rows)?;
             let (stored, loaded) = (weights.bytes() as f64, all.loaded.iter().sum::<u64>() as f64);
             let (instructions, times) = (main_loop.instructions as f64, loaded / stored);
             println!(
