@@ -48,7 +48,9 @@ fn bytes((dtype, rows, cols): Shape) -> usize {
 fn contents(format: WeightFormat) -> Vec<u8> {
     let ([codes, scales], mut rng) = (shapes(format), Rng::with_seed(1));
     let code = |at: usize| match format {
-        _ if format.float_type().is_some() => 0x3c,
+        _ if format.float_type().is_some() && (at + 1).is_multiple_of(format.block_bytes()) => {
+            rng.u8(..) & 0x80 | 0x3c
+        }
         WeightFormat::GgufMxfp4 if at.is_multiple_of(format.block_bytes()) => 0x78,
         _ => rng.u8(..) & 0xbf,
     };
@@ -128,6 +130,7 @@ fn count(format: WeightFormat, weights: &Buffer, tokens: usize) -> Result<Counte
 /// The double counts for the whole process, so the tests take turns.
 static TURN: Mutex<()> = Mutex::new(());
 
+/// From sm_90 on. Earlier cards add products by another rule.
 #[test]
 #[ignore = "needs the libcuda double and NVRTC; .ci/steps/ptx runs it"]
 fn the_bytes_are_the_simulators() -> Result<()> {
