@@ -43,7 +43,8 @@ fn the_tiled_products_pass_on_rdna() {
         let simulator = Simulator::new(Lanes::ThirtyTwo).matrix_cores(cores);
         let options = Options::default().cases(32).or_from_env();
         let target = Target::new(move |_| Ok(simulator.backend())).options(options);
-        let is_tiled = |case: &Case| case.name().starts_with("tiles::") || case.name() == "formats::exact";
+        let is_tiled =
+            |case: &Case| case.name().starts_with("tiles::") || case.name() == "formats::exact";
         for case in moeity_conformance::cases().filter(is_tiled) {
             moeity_conformance::run_test(case.name(), [target.clone()]);
         }

@@ -107,7 +107,9 @@ pub(crate) fn declarations() -> String {
     for (name, value) in floats {
         let _ = writeln!(text, "[[maybe_unused]] constexpr float {name} = {};", literal(value));
     }
-    text + &horner("exp_series", &math::EXP_SERIES) + &horner("log_series", &math::LOG_SERIES) + &horner("tanh_series", &math::TANH_SERIES)
+    text + &horner("exp_series", &math::EXP_SERIES)
+        + &horner("log_series", &math::LOG_SERIES)
+        + &horner("tanh_series", &math::TANH_SERIES)
 }
 
 /// The value's exact decimal as a double, so that no compiler's rounding matters.

@@ -4,8 +4,8 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use moeity::{
-    Backend, Buffer, ExchangeSpec, Forward, Layer, Layout, PassKind, Precision, Projection, RecorderSpec,
-    RouteInput, Status, Stream,
+    Backend, Buffer, ExchangeSpec, Forward, Layer, Layout, PassKind, Precision, Projection,
+    RecorderSpec, RouteInput, Status, Stream,
 };
 use moeity_core::ops::Split;
 use moeity_formats::Tensor;
@@ -128,11 +128,11 @@ impl Share<'_> {
             Precision::F32 => Projection::new(backend, weight),
             _ => Projection::new(backend, weight)?.on_matrix_cores(),
         };
-        let gate = matches!(workload.gate, Gate::Weights(_)).then(|| project(source)).transpose()?;
+        let gate =
+            matches!(workload.gate, Gate::Weights(_)).then(|| project(source)).transpose()?;
         let gate_bias = gate_bias.as_ref().map(Resident::view).transpose()?;
         let gate = gate.map(|gate| gate_bias.into_iter().fold(gate, Projection::bias));
-        let shared_gate =
-            shared_gate.as_ref().map(|gate| project(gate.view()?)).transpose()?;
+        let shared_gate = shared_gate.as_ref().map(|gate| project(gate.view()?)).transpose()?;
         let mut shared = shared
             .as_ref()
             .map(|mlp| slots::mlp(stream, [mlp], shared_spec, input.rows()))

@@ -1,7 +1,9 @@
 //! The argument of the matrix products.
 
 use moeity_core::math::GELU_SLOPE;
-use moeity_core::ops::{self, DOUBLED_E2M1, GatherCall, IQ4_VALUES, InputScales, Matrix, SCALE_GROUP, WeightKind};
+use moeity_core::ops::{
+    self, DOUBLED_E2M1, GatherCall, IQ4_VALUES, InputScales, Matrix, SCALE_GROUP, WeightKind,
+};
 use moeity_core::{DType, WeightFormat};
 
 use super::Rows;
@@ -141,11 +143,14 @@ pub(super) fn constants() -> String {
         ("IQ4_XS", WeightFormat::Iq4Xs as u32),
         ("GGUF_MXFP4", WeightFormat::GgufMxfp4 as u32),
     ];
-    let words = words.map(|(name, value)| format!("[[maybe_unused]] constexpr u32 {name} = {value}u;\n"));
+    let words =
+        words.map(|(name, value)| format!("[[maybe_unused]] constexpr u32 {name} = {value}u;\n"));
     let tables = [("E2M1", DOUBLED_E2M1), ("IQ4", IQ4_VALUES)].map(|(name, values)| {
         let bytes = u128::from_le_bytes(values.map(|value| value as u8 ^ 0x80));
         let (low, high) = (bytes as u64, bytes >> 64);
-        format!("[[maybe_unused]] constexpr u64 {name}_LOW = {low:#x}ull, {name}_HIGH = {high:#x}ull;\n")
+        format!(
+            "[[maybe_unused]] constexpr u64 {name}_LOW = {low:#x}ull, {name}_HIGH = {high:#x}ull;\n"
+        )
     });
     words.concat() + &tables.concat()
 }
@@ -178,13 +183,22 @@ impl Storage {
 impl WeightEntry {
     pub fn floats(weight: Matrix, bias: Option<Matrix>) -> Self {
         let ops::Strided { address, stride } = weight.into();
-        Self { codes: Strided { address, stride }, bias: bias.map_or(0, |it| it.address.0), ..Self::default() }
+        Self {
+            codes: Strided { address, stride },
+            bias: bias.map_or(0, |it| it.address.0),
+            ..Self::default()
+        }
     }
 }
 
 impl Tokens {
     /// For a kernel that multiplies in `operand_type`. One that does so in f32 takes any float as it is.
-    pub fn new(rows: Matrix, gather: Option<GatherCall>, scales: Option<InputScales>, operand_type: DType) -> Self {
+    pub fn new(
+        rows: Matrix,
+        gather: Option<GatherCall>,
+        scales: Option<InputScales>,
+        operand_type: DType,
+    ) -> Self {
         let ops::Strided { address, stride } = rows.into();
         let weights = gather.and_then(|gather| gather.weights);
         let is_aligned = (address | stride).is_multiple_of(16) && rows.cols.is_multiple_of(8);
@@ -224,7 +238,9 @@ impl From<moeity_core::Activation> for Activation {
             ReluSquared => Self { kind: Kind::ReluSquared as u32, ..silu },
             ClampedSilu { limit } => Self { gate_limit: limit, up_limit: limit, ..silu },
             CappedSilu { limit } => Self { product_limit: limit, up_limit: limit, ..silu },
-            SwigluOai { alpha, limit } => Self { slope: alpha, gate_limit: limit, up_limit: limit, up_offset: 1.0, ..silu },
+            SwigluOai { alpha, limit } => {
+                Self { slope: alpha, gate_limit: limit, up_limit: limit, up_offset: 1.0, ..silu }
+            }
             Situ { gate_cap, up_cap } => Self { gate_cap, up_cap: up_cap.unwrap_or(0.0), ..silu },
             _ => unreachable!("the kernels are released with the activations"),
         }

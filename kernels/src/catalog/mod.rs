@@ -226,7 +226,11 @@ mod tests {
                     Role::Tiled => has_cores,
                     _ => has_large || kernel != Family::Sort.variant(1),
                 };
-                assert_eq!(kernel.exists_on(name.parse().unwrap()), expected, "{kernel:?} on {name}");
+                assert_eq!(
+                    kernel.exists_on(name.parse().unwrap()),
+                    expected,
+                    "{kernel:?} on {name}"
+                );
             }
         }
     }

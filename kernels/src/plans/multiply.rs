@@ -21,11 +21,14 @@ fn operand_type(shape: &MlpShape) -> DType {
 /// How the gate and up projections are multiplied, and then the down projection.
 fn methods(shape: &MlpShape) -> [Method; 2] {
     let dtype = operand_type(shape);
-    let is_ready = |(kind, _): Product| kind.format.float_type() == Some(dtype) && !kind.is_transposed;
-    [is_ready(shape.up) && shape.gate.is_none_or(is_ready), is_ready(shape.down)].map(|is_ready| match dtype {
-        DType::F32 => Method::Scalars,
-        _ if is_ready => Method::Floats,
-        _ => Method::Decoded,
+    let is_ready =
+        |(kind, _): Product| kind.format.float_type() == Some(dtype) && !kind.is_transposed;
+    [is_ready(shape.up) && shape.gate.is_none_or(is_ready), is_ready(shape.down)].map(|is_ready| {
+        match dtype {
+            DType::F32 => Method::Scalars,
+            _ if is_ready => Method::Floats,
+            _ => Method::Decoded,
+        }
     })
 }
 
@@ -43,13 +46,18 @@ impl Launcher {
                 return refuse("is int8, which needs a CPU backend: use bf16 on a GPU".into());
             }
             if precision == Precision::F32 && kind.format.float_type().is_none() {
-                return refuse(format!("is f32, but a GPU multiplies {} weights only in bf16 or f16", kind.format));
+                return refuse(format!(
+                    "is f32, but a GPU multiplies {} weights only in bf16 or f16",
+                    kind.format
+                ));
             }
         }
         let kernels = methods(shape).map(|method| method.kernels_on(self.target)).concat();
         if kernels.is_empty() {
             let (precision, target) = (shape.up.1, self.target);
-            return refuse(format!("is {precision}, which needs the matrix cores that {target} lacks"));
+            return refuse(format!(
+                "is {precision}, which needs the matrix cores that {target} lacks"
+            ));
         }
         Ok(kernels)
     }
@@ -59,7 +67,13 @@ impl Launcher {
     /// # Safety
     ///
     /// All that the argument names is valid.
-    unsafe fn multiply(&self, stream: RawStream, method: Method, tokens: usize, argument: ProductArgs) -> Result<()> {
+    unsafe fn multiply(
+        &self,
+        stream: RawStream,
+        method: Method,
+        tokens: usize,
+        argument: ProductArgs,
+    ) -> Result<()> {
         let rows_an_output = if argument.pairing == Pairing::Unpaired as u32 { 1 } else { 2 };
         let problem = Problem {
             method,
@@ -83,7 +97,8 @@ impl Multiplying for Launcher {
     unsafe fn project(&self, stream: RawStream, call: &ProjectCall) -> Result<()> {
         let ProjectCall { input, weight, bias, output, may_use_matrix_cores } = *call;
         let is_tiled = may_use_matrix_cores && crate::Family::Gemm.kernel().exists_on(self.target);
-        let (method, dtype) = if is_tiled { (Method::Floats, weight.dtype) } else { (Method::Scalars, DType::F32) };
+        let (method, dtype) =
+            if is_tiled { (Method::Floats, weight.dtype) } else { (Method::Scalars, DType::F32) };
         let argument = ProductArgs {
             tokens: Tokens::new(input, None, None, dtype),
             output: output.into(),
@@ -110,7 +125,15 @@ impl Multiplying for Launcher {
     }
 
     unsafe fn gated_mlp(&self, stream: RawStream, call: &MlpCall) -> Result<()> {
-        let MlpShape { experts, hidden, intermediate, activation, gate, up: (up, _), down: (down, _) } = call.shape;
+        let MlpShape {
+            experts,
+            hidden,
+            intermediate,
+            activation,
+            gate,
+            up: (up, _),
+            down: (down, _),
+        } = call.shape;
         let (gate, dtype) = (gate.map(|gate| gate.0), operand_type(&call.shape));
         let inner = Matrix::dense(call.scratch, dtype, call.output.rows, intermediate);
         let inner = Matrix { stride: inner_stride(&call.shape), ..inner };

@@ -76,7 +76,10 @@ impl Problem {
         let kernel = self.method.family().variant(variant);
         let tile = if self.method == Method::Scalars { [2, TILE_ROWS] } else { TILES[variant] };
         let grid = if self.method == Method::Scalars {
-            let blocks = self.tiles(tile).div_ceil(THREADS / TEAM).min(processors * SCALAR_BLOCKS_PER_PROCESSOR);
+            let blocks = self
+                .tiles(tile)
+                .div_ceil(THREADS / TEAM)
+                .min(processors * SCALAR_BLOCKS_PER_PROCESSOR);
             Grid { blocks, threads: THREADS, shared_bytes: 0 }
         } else {
             // As in `gemm/tile.h`.
@@ -85,8 +88,13 @@ impl Problem {
                 (_, Method::Floats) => (3, THREADS / 2),
                 _ => (2, THREADS),
             };
-            let shared_bytes = stages * (tile[0] + tile[1]) * (STAGE_WEIGHTS / tile[0]) * size_of::<u16>();
-            Grid { blocks: self.tiles(tile).min(processors * TILED_BLOCKS_PER_PROCESSOR), threads, shared_bytes }
+            let shared_bytes =
+                stages * (tile[0] + tile[1]) * (STAGE_WEIGHTS / tile[0]) * size_of::<u16>();
+            Grid {
+                blocks: self.tiles(tile).min(processors * TILED_BLOCKS_PER_PROCESSOR),
+                threads,
+                shared_bytes,
+            }
         };
         Configuration {
             kernel,
@@ -114,11 +122,23 @@ mod tests {
     fn tiles_follow_the_batch_and_take_the_shared_memory_of_the_catalog() {
         for target in ["sm_90", "gfx942", "gfx1201"].map(|name| name.parse().unwrap()) {
             for method in [Method::Floats, Method::Decoded] {
-                for (tokens, variant) in [(1, 0), (2, 0), (17, 1), (1024, 1), (1025, 2), (32_768, 2)] {
-                    let problem = Problem { method, experts: 128, weight_rows: 1536, rows: 8 * tokens, tokens };
+                for (tokens, variant) in
+                    [(1, 0), (2, 0), (17, 1), (1024, 1), (1025, 2), (32_768, 2)]
+                {
+                    let problem = Problem {
+                        method,
+                        experts: 128,
+                        weight_rows: 1536,
+                        rows: 8 * tokens,
+                        tokens,
+                    };
                     let Configuration { kernel, grid, .. } = problem.configure(target, 132);
                     assert_eq!(kernel, method.family().variant(variant), "{problem:?}");
-                    assert_eq!(grid.shared_bytes, kernel.shared_bytes_on(target) as usize, "{problem:?}");
+                    assert_eq!(
+                        grid.shared_bytes,
+                        kernel.shared_bytes_on(target) as usize,
+                        "{problem:?}"
+                    );
                 }
             }
         }

@@ -1,7 +1,9 @@
 //! What the compiled code of a kernel must show.
 
 use moeity_image::{Entry, Limits};
-use moeity_kernels::{Kernel, Role};
+use moeity_kernels::{Kernel, Role, Target};
+
+use crate::loops::loops;
 
 /// One kernel, compiled for one target.
 #[derive(Clone, Debug)]
@@ -26,12 +28,13 @@ pub struct Assumed {
     pub argument_bytes: usize,
 }
 
-impl From<Kernel> for Assumed {
-    fn from(kernel: Kernel) -> Self {
+impl Assumed {
+    /// For a launch on `target`.
+    pub fn of(kernel: Kernel, target: Target) -> Self {
         Self {
             role: kernel.role(),
             max_threads: kernel.max_threads(),
-            max_shared_bytes: kernel.max_shared_bytes(),
+            max_shared_bytes: kernel.shared_bytes_on(target),
             argument_bytes: kernel.argument_bytes(),
         }
     }
@@ -50,6 +53,8 @@ pub enum Check {
     Argument,
     /// A row mover has 16-byte loads and stores.
     WideAccess,
+    /// A tiled product has a loop with matrix instructions and 16-byte loads, which writes no output.
+    MatrixLoop,
     /// Flags are released and acquired, and rows for peers are fenced, at system scope.
     SystemScope,
     /// On AMD, each access knows its memory, and none is of the dispatch packet.
@@ -83,8 +88,6 @@ impl Compiled {
     pub fn faults(&self, assumed: Assumed) -> Vec<(Check, String)> {
         let of_roles =
             |roles: &[Role], outcome| if roles.contains(&assumed.role) { outcome } else { Ok(()) };
-        // Matrix products may differ between backends.
-        let arithmetic = if assumed.role == Role::Multiplying { Ok(()) } else { self.arithmetic() };
         let outcomes = [
             (Check::Spills, self.spills()),
             (Check::SharedMemory, self.shared_memory(assumed)),
@@ -94,11 +97,12 @@ impl Compiled {
                 Check::WideAccess,
                 of_roles(&[Role::MovingRows, Role::MovingToPeers], self.wide_access()),
             ),
+            (Check::MatrixLoop, of_roles(&[Role::Tiled], self.matrix_loop())),
             (Check::SystemScope, of_roles(&[Role::Signalling, Role::Timing], self.system_scope())),
             (Check::SystemScope, of_roles(&[Role::MovingToPeers], self.fences_for_peers())),
             (Check::SystemScope, self.waits_for_write_back()),
             (Check::AddressSpaces, self.address_spaces()),
-            (Check::ExactArithmetic, arithmetic),
+            (Check::ExactArithmetic, self.arithmetic()),
         ];
         outcomes.into_iter().filter_map(|(check, outcome)| Some((check, outcome.err()?))).collect()
     }
@@ -158,6 +162,21 @@ impl Compiled {
         let (loads, stores) = (["LDG.", "LD.", "global_load"], ["STG.", "ST.", "global_store"]);
         require(has(&loads), || "has no 16-byte load".into())?;
         require(has(&stores), || "has no 16-byte store".into())
+    }
+
+    fn matrix_loop(&self) -> Outcome {
+        let lines: Vec<_> = self.instructions.lines().map(str::trim).collect();
+        let is_main = |body: &[&str]| {
+            let has = |opcodes: &[&str], widths: &[&str]| {
+                body.iter().any(|line| has_any(line, opcodes) && has_any(line, widths))
+            };
+            has(&["HMMA.16816", "v_mfma_f32_16x16", "v_wmma_f32_16x16"], &[""])
+                && has(&["LDG", "global_load"], &[".128", "_dwordx4", "_b128"])
+                && !has(&["STG.", " ST.", "global_store"], &[""])
+        };
+        require(loops(&lines).into_iter().any(is_main), || {
+            "has no loop that feeds the matrix cores with 16-byte loads".into()
+        })
     }
 
     fn system_scope(&self) -> Outcome {

@@ -1,6 +1,7 @@
 //! Compiles the kernels with the real compilers, and checks what no simulator can see.
 
 mod checks;
+mod loops;
 
 use std::process::Command;
 

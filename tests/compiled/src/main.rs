@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 use std::thread::available_parallelism;
 
-use moeity_compiled::{Compiled, Result, Toolchain};
+use moeity_compiled::{Assumed, Compiled, Result, Toolchain};
 use moeity_gpu::{Images, Target, in_parallel};
 use moeity_image::Limits;
 use moeity_kernels::Kernel;
@@ -54,9 +54,13 @@ fn compile_all(target: &str, run_time: bool) -> Result<Column> {
 fn faults(column: &Column) -> impl Iterator<Item = String> {
     column.iter().flat_map(|&(kernel, ref compiled)| {
         let (name, target) = (kernel.name(), &compiled.target);
-        let faults = compiled.faults(kernel.into()).into_iter();
+        let faults = compiled.faults(assumed(kernel, compiled)).into_iter();
         faults.map(move |(check, fault)| format!("{check:?}: {name} for {target} {fault}"))
     })
+}
+
+fn assumed(kernel: Kernel, compiled: &Compiled) -> Assumed {
+    Assumed::of(kernel, compiled.target.parse().expect("it was compiled for"))
 }
 
 fn print_table(targets: &[String], columns: &[Column]) {
@@ -94,7 +98,7 @@ fn print_table(targets: &[String], columns: &[Column]) {
 /// shared memory, and with none.
 fn occupancy(kernel: Kernel, compiled: &Compiled) -> String {
     let Some(limits) = Limits::of(&compiled.target) else { return "unknown".into() };
-    let [least, most] = [kernel.max_shared_bytes(), 0].map(|shared_bytes| {
+    let [least, most] = [assumed(kernel, compiled).max_shared_bytes, 0].map(|shared_bytes| {
         100 * limits.resident_waves(&compiled.entry, kernel.max_threads(), shared_bytes)
             / limits.waves
     });

@@ -12,11 +12,15 @@ const ASSUMED: Assumed =
 
 /// The body has the kernels' helpers, and `a`.
 fn source(body: &str) -> String {
-    moeity_kernels::source(&[])
-        + "using namespace mo;
+    moeity_kernels::source(&[]) + &probe(body)
+}
+
+fn probe(body: &str) -> String {
+    "using namespace mo;
            struct alignas(16) Wide { u32 words[4]; };
            struct Probe { float* x; u64* flag; Wide* rows; u32 n; };
            MO_KERNEL(256) void probe(const Probe a) { const u32 i = thread_index();"
+        .to_owned()
         + body
         + "}"
 }
@@ -204,5 +208,33 @@ fn warnings_are_errors() {
     for target in TARGETS {
         let error = toolchain(target).compile("probe", &source("int idle; a.x[i] = 1;"));
         assert!(error.unwrap_err().to_string().contains("idle"), "{target}");
+    }
+}
+
+#[test]
+#[ignore = "needs nvcc and clang"]
+fn a_main_loop_without_matrix_instructions_or_wide_loads() {
+    let failed = |target, (repeat, load, multiply): (&str, &str, &str)| {
+        let body = format!(
+            "float sums[Fragments::SUMS] = {{}}; Chunk x[Fragments::LOADS] = {{}}; u32 k = i;
+             {repeat} {{ x[0] = {load}; {multiply}; k += 256; }}
+             a.x[i] = sums[0];"
+        );
+        let source = moeity_kernels::matrix_source() + &probe(&body);
+        let compiled = toolchain(target).compile("probe", &source).unwrap();
+        Vec::from_iter(
+            compiled.faults(Assumed { role: Role::Tiled, ..ASSUMED }).into_iter().map(|it| it.0),
+        )
+    };
+    let (repeat, wide) =
+        ("MO_NO_UNROLL for (u32 n = 0; n < a.n; ++n)", "*reinterpret_cast<Chunk*>(a.rows + k)");
+    let multiply = "multiply_add<false>(sums, x, x)";
+    let narrow = "Chunk{{a.rows[k].words[0], 0, 0, 0}}";
+    let scalar = "sums[0] += as_f32(x[0].words[0] ^ x[0].words[1] ^ x[0].words[2] ^ x[0].words[3])";
+    for target in TARGETS {
+        assert_eq!(failed(target, (repeat, wide, multiply)), [], "{target}");
+        for faulty in [("", wide, multiply), (repeat, narrow, multiply), (repeat, wide, scalar)] {
+            assert_eq!(failed(target, faulty), [Check::MatrixLoop], "{target}: {faulty:?}");
+        }
     }
 }

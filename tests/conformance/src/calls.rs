@@ -151,7 +151,8 @@ impl Call {
             Self::Project { on_matrix_cores } => {
                 let projection = Projection::new(moe.backend(), views.input("weight"))?
                     .with(views.input_if("bias"), Projection::bias);
-                let projection = if on_matrix_cores { projection.on_matrix_cores()? } else { projection };
+                let projection =
+                    if on_matrix_cores { projection.on_matrix_cores()? } else { projection };
                 queue.submit(|s| projection.run(s, views.input("input"), views.output("output")))
             }
             Self::Experts(layout) => experts(moe, views, layout, queue),

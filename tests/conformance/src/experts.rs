@@ -107,9 +107,13 @@ impl Experts {
     fn nearest(&self, context: &Context) -> Self {
         let mut nearest = self.clone();
         if !context.is_host() && !context.has_matrix_cores() {
-            nearest.formats = self.formats.map(|it| if it.float_type().is_some() { it } else { WeightFormat::BF16 });
+            nearest.formats = self
+                .formats
+                .map(|it| if it.float_type().is_some() { it } else { WeightFormat::BF16 });
             nearest.precision = Precision::F32;
-        } else if !self.formats.iter().all(|&format| context.multiplies(format, self.precision)) && !context.is_host() {
+        } else if !self.formats.iter().all(|&format| context.multiplies(format, self.precision))
+            && !context.is_host()
+        {
             nearest.precision = Precision::BF16;
         }
         nearest.gathers &= context.is_host() || nearest.precision != Precision::F32;
@@ -183,7 +187,8 @@ impl Experts {
         // An output is about as large as the root of the inner size. Some are smaller by cancellation.
         let floor = (found.cols * self.shape().1[1]) as f64 / 16.0;
         let owners = self.owners();
-        let (rows, padding): (Vec<_>, Vec<_>) = (0..owners.len()).partition(|&row| owners[row].is_some());
+        let (rows, padding): (Vec<_>, Vec<_>) =
+            (0..owners.len()).partition(|&row| owners[row].is_some());
         let [kept, before] = [found, expected].map(|all| all.select(padding.iter().copied()));
         same("the rows of padding", &kept, &before, "the reference")?;
         for row in rows {
@@ -204,7 +209,8 @@ impl Experts {
 pub fn all_products(context: &Context) -> impl Iterator<Item = (WeightFormat, Precision)> {
     let all = WeightFormat::ALL.iter().flat_map(|&format| PRECISIONS.map(|it| (format, it)));
     // A GPU decodes the same way for f16 as for bf16, but for the last step, of which there are these two.
-    let differs = |format| context.is_host() || [WeightFormat::Fp8, WeightFormat::Q4K].contains(&format);
+    let differs =
+        |format| context.is_host() || [WeightFormat::Fp8, WeightFormat::Q4K].contains(&format);
     all.filter(move |&(format, precision)| {
         context.multiplies(format, precision) && (precision != Precision::F16 || differs(format))
     })

@@ -24,7 +24,12 @@ pub fn every_code(context: &Context) -> Checked {
     const ROWS: usize = 11;
     // Where a GPU has no f32 for a format, its weights are the reference's, rounded once.
     let is_finest = |&(format, precision): &(_, _)| {
-        precision == if context.multiplies(format, Precision::F32) { Precision::F32 } else { Precision::BF16 }
+        precision
+            == if context.multiplies(format, Precision::F32) {
+                Precision::F32
+            } else {
+                Precision::BF16
+            }
     };
     each(all_products(context).filter(is_finest), |&(format, precision)| {
         let rng = &mut context.rng();
@@ -112,7 +117,8 @@ pub fn not_finite(context: &Context) -> Checked {
 
 /// A GPU refuses at set-up what it does not run, and says what it does.
 pub fn refused_on_a_gpu(context: &Context) -> Checked {
-    let refusals = [(Precision::F32, "Q4_K weights only in bf16"), (Precision::Int8, "needs a CPU backend")];
+    let refusals =
+        [(Precision::F32, "Q4_K weights only in bf16"), (Precision::Int8, "needs a CPU backend")];
     each(refusals, |&(precision, reason)| {
         let experts = Experts::new(WeightFormat::Q4K, precision, &[1], [32, 32], context.seed);
         let outcome = context.device.run(&experts.job(Content::Exact)).map(drop);
@@ -126,8 +132,7 @@ pub fn refused_on_a_gpu(context: &Context) -> Checked {
 pub fn sample_outputs(backend: &Backend, precision: Precision) -> Vec<(WeightFormat, Vec<u8>)> {
     let device = Device::new(backend, false).expect("it has a stream");
     let output = |&format| {
-        let job =
-            Experts::new(format, precision, &[1, 9], [600, 300], 1).job(Content::Random);
+        let job = Experts::new(format, precision, &[1, 9], [600, 300], 1).job(Content::Random);
         (format, device.run(&job).expect("it runs on a CPU").get("output").bytes.clone())
     };
     WeightFormat::ALL.iter().map(output).collect()

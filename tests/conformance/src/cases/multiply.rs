@@ -95,7 +95,17 @@ pub struct Projecting {
 impl Projecting {
     fn new(tokens: usize, hidden: usize, outputs: usize, seed: u64) -> Self {
         let (input, weight, placement) = (DType::BF16, DType::BF16, Placement::Dense);
-        Self { tokens, hidden, outputs, input, weight, bias: None, on_matrix_cores: false, placement, seed }
+        Self {
+            tokens,
+            hidden,
+            outputs,
+            input,
+            weight,
+            bias: None,
+            on_matrix_cores: false,
+            placement,
+            seed,
+        }
     }
 
     pub fn any() -> impl Strategy<Value = Self> {
@@ -383,7 +393,8 @@ pub(super) const BAD_SEGMENTS: [([i64; 3], [i64; 3]); 5] = {
 
 /// They give anything, but only in the output.
 pub fn bad_segments(context: &Context) -> Checked {
-    let inputs = BAD_SEGMENTS.into_iter().flat_map(|segments| [true, false].map(|flag| (segments, flag)));
+    let inputs =
+        BAD_SEGMENTS.into_iter().flat_map(|segments| [true, false].map(|flag| (segments, flag)));
     each(inputs, |&((offsets, counts), in_place)| {
         let base = Multiplying::new(&[(5, 0), (5, 0), (10, 0)], 136, 72, context.seed);
         let words = |words: [i64; 3]| Tensor::from_integers((DType::I32, 1, 3), |_, i| words[i]);

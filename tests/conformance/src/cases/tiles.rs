@@ -33,9 +33,14 @@ pub fn edges(context: &Context) -> Checked {
         Experts {
             counts: counts.into(),
             spare_rows: if is_large { rows_for_large_tiles(context) } else { 0 },
-            sizes: [experts.sizes[0] % 200, experts.sizes[1] % 80].map(|size| (size + 1).next_multiple_of(unit)),
+            sizes: [experts.sizes[0] % 200, experts.sizes[1] % 80]
+                .map(|size| (size + 1).next_multiple_of(unit)),
             formats: if is_plain { [WeightFormat::BF16; 3] } else { experts.formats },
-            precision: if experts.precision == Precision::F32 { Precision::BF16 } else { experts.precision },
+            precision: if experts.precision == Precision::F32 {
+                Precision::BF16
+            } else {
+                experts.precision
+            },
             ..experts
         }
     });
@@ -47,7 +52,8 @@ pub fn long_rows(context: &Context) -> Checked {
     let cases = formats(context).flat_map(|format| {
         [[2880, 8], [8, 1856]].map(|sizes| {
             // A K format has whole blocks of 256 in both directions, so a shorter row is as good.
-            let sizes = if format.block_values() > 32 { sizes.map(|size| size / 6 + 1) } else { sizes };
+            let sizes =
+                if format.block_values() > 32 { sizes.map(|size| size / 6 + 1) } else { sizes };
             Experts::new(format, Precision::BF16, &[0, 1, 17], sizes, context.seed)
         })
     });
@@ -56,10 +62,16 @@ pub fn long_rows(context: &Context) -> Checked {
 
 /// More experts than a wave looks at in one go, of which few have rows.
 pub fn many_experts(context: &Context) -> Checked {
-    let rows = |expert| [(3, 1), (127, 70), (128, 2), (130, 1), (391, 17)].iter().find(|it| it.0 == expert).map_or(0, |it| it.1);
+    let rows = |expert| {
+        [(3, 1), (127, 70), (128, 2), (130, 1), (391, 17)]
+            .iter()
+            .find(|it| it.0 == expert)
+            .map_or(0, |it| it.1)
+    };
     let counts: Vec<_> = (0..392).map(rows).collect();
     each([WeightFormat::BF16, WeightFormat::Mxfp4], |&format| {
-        Experts::new(format, Precision::BF16, &counts, [72, 8], context.seed).check(context, Content::Exact)
+        Experts::new(format, Precision::BF16, &counts, [72, 8], context.seed)
+            .check(context, Content::Exact)
     })
 }
 
@@ -82,9 +94,13 @@ pub fn any_tile(context: &Context) -> Checked {
 /// Segments that overlap, descend or pass the last row give anything, but only in the output.
 pub fn bad_segments(context: &Context) -> Checked {
     each(BAD_SEGMENTS, |&(offsets, counts)| {
-        let experts = Experts::new(WeightFormat::Q8_0, Precision::BF16, &[5, 5, 7], [64, 32], context.seed);
+        let experts =
+            Experts::new(WeightFormat::Q8_0, Precision::BF16, &[5, 5, 7], [64, 32], context.seed);
         let words = |words: [i64; 3]| Tensor::from_integers((DType::I32, 1, 3), |_, i| words[i]);
         let job = experts.job_for(context, Content::Random);
-        context.device.run(&job.input("offsets", words(offsets)).input("counts", words(counts))).map(drop)
+        context
+            .device
+            .run(&job.input("offsets", words(offsets)).input("counts", words(counts)))
+            .map(drop)
     })
 }
