@@ -5,10 +5,12 @@ mod common;
 use common::*;
 use moeity::backend::{Cpu, InstructionSet, reference};
 use moeity::{
-    DType, Error, ExchangeSpec, ExpertBatch, Forward, Layer, Layout, ScaleLayout, Spec, Stage,
-    Stream, View, ViewMut,
+    Buffer, DType, Error, ExchangeSpec, ExpertBatch, Forward, GatedMlp, Layer, Layout, MlpSpec,
+    MlpWeights, Precision, Projection, Router, ScaleLayout, Spec, Stage, Stream, View, ViewMut,
+    Weight, bf16,
 };
 use moeity_core::fp8::{self, Format};
+use moeity_sim::{Lanes, Simulator};
 
 const LARGEST: moeity::Shape = (DType::F32, TOKENS, HIDDEN);
 
@@ -47,6 +49,48 @@ fn the_cpu_has_the_same_bits_with_any_instruction_set_threads_layout_and_batch()
             );
         }
     }
+}
+
+#[test]
+fn a_layer_on_matrix_cores_takes_five_launches_and_replays_as_a_graph() -> Result<(), Error> {
+    let (experts, hidden, inner, tokens) = (32, 96, 40, 16);
+    let stream = Simulator::new(Lanes::ThirtyTwo).backend().stream()?;
+    let mut rng = fastrand::Rng::with_seed(1);
+    let values = (0..3 * experts * inner * hidden).map(|_| bf16::from_f32(rng.f32() - 0.5));
+    let memory = Buffer::from_slice(&stream, &Vec::from_iter(values))?;
+    let matrix = |rows, cols| memory.view(DType::BF16, rows, cols);
+    let gate_up = Weight::float(matrix(2 * experts * inner, hidden)?);
+    let each = MlpWeights::concatenated(gate_up, Weight::float(matrix(experts * hidden, inner)?))
+        .unstack(experts)?;
+
+    let spec = Spec::new(experts, 4).router(Router::softmax());
+    let mut layer = Layer::local(&stream, &spec, Layout::sorted(), (DType::BF16, tokens, hidden))?;
+    let gate = Projection::new(stream.backend(), matrix(experts, hidden)?)?.on_matrix_cores()?;
+    let mut mlp = GatedMlp::with_spec(
+        &stream,
+        &each,
+        MlpSpec::new().precision(Precision::BF16),
+        layer.max_rows()?,
+    )?;
+    let mut output = Buffer::new(&stream, tokens * hidden * 2)?;
+    let mut pass = |output: &mut Buffer| {
+        let forward = Forward::new(
+            matrix(tokens, hidden)?,
+            &gate,
+            output.view_mut(DType::BF16, tokens, hidden)?,
+        );
+        layer.forward(&stream, forward, &mut mlp)
+    };
+    pass(&mut output)?;
+    assert_eq!(stream.backend().launches(), Some(5));
+
+    let expected = output.to_vec::<u8>()?;
+    // SAFETY: all that the pass uses outlives the graph.
+    let mut graph = unsafe { stream.capture(|| pass(&mut output)) }?;
+    output.fill(0)?;
+    graph.replay()?;
+    assert!(output.to_vec::<u8>()? == expected && expected.iter().any(|&byte| byte != 0));
+    Ok(())
 }
 
 #[test]

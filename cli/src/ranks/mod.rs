@@ -196,6 +196,11 @@ impl RankArgs {
         }
     }
 
+    /// Whether the ranks will compute on a CPU backend.
+    pub fn run_on_host(&self) -> Result<bool> {
+        Ok(self.transport == TransportName::Mpi || self.backend.open()?.info().is_host)
+    }
+
     /// Whether another process of ours has started this one.
     pub fn is_child(&self) -> bool {
         self.as_rank.is_some()

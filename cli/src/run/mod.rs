@@ -44,9 +44,9 @@ pub struct Args {
     /// The safetensors file to write, with `output`, `ids` and `weights`
     #[arg(long, value_name = "FILE")]
     output: Option<PathBuf>,
-    /// What the experts round their input and their inner row to
-    #[arg(long, value_enum, default_value_t)]
-    precision: Rounding,
+    /// What the experts round their input and their inner row to [default: f32, or bf16 for quantised weights on a GPU]
+    #[arg(long, value_enum)]
+    precision: Option<Rounding>,
     /// Repeat the layer [default: once, or twice --rebalance-every]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
     steps: Option<u64>,
@@ -61,10 +61,9 @@ pub struct Args {
     ranks: RankArgs,
 }
 
-#[derive(Clone, Copy, Default, clap::ValueEnum)]
+#[derive(Clone, Copy, clap::ValueEnum)]
 enum Rounding {
     /// Nothing is rounded
-    #[default]
     F32,
     /// 16 bits: bf16, or f16 for a model in f16
     Bf16,
@@ -136,11 +135,13 @@ pub fn execute(args: &Args, output: Output) -> Result<()> {
         (Some(model), Some(layer), Some(input)) => Workload::load(&model, layer, input)?,
         _ => Workload::built_in()?,
     };
-    let workload = workload.in_precision(match args.precision {
-        Rounding::F32 => Precision::F32,
-        Rounding::Bf16 => Precision::BF16,
-        Rounding::Int8 => Precision::Int8,
-    });
+    let precision = match args.precision {
+        None if workload.is_quantised() && !args.ranks.run_on_host()? => Precision::BF16,
+        None | Some(Rounding::F32) => Precision::F32,
+        Some(Rounding::Bf16) => Precision::BF16,
+        Some(Rounding::Int8) => Precision::Int8,
+    };
+    let workload = workload.in_precision(precision);
     if workload.ignores_int8() && !args.ranks.is_child() {
         warn("int8 is for integer and 4-bit weights, so these experts run in 16 bits");
     }

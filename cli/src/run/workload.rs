@@ -109,6 +109,13 @@ impl Workload {
         Self { precision, ..self }
     }
 
+    /// Whether any matrix of the routed or the shared experts is.
+    pub fn is_quantised(&self) -> bool {
+        let mut formats =
+            self.experts.first().into_iter().chain(&self.shared).flat_map(StoredExpert::formats);
+        formats.any(|format| format.float_type().is_none())
+    }
+
     /// Whether int8 is asked for and applies to none of the routed experts' matrices.
     pub fn ignores_int8(&self) -> bool {
         self.precision == Precision::Int8 && !self.formats().iter().any(|it| it.takes_int8())

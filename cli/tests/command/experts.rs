@@ -74,6 +74,58 @@ fn every_case_matches_transformers_on_the_cpu() {
     every_case_matches_transformers("cpu");
 }
 
+/// Runs each case in bf16 on one rank and on three, and returns each run.
+fn every_case_on_matrix_cores(backend: &str) -> Vec<Success> {
+    let (sandbox, mut runs) = (Sandbox::new(), Vec::new());
+    for (case, _) in CASES {
+        let (expected, name) = (prepare(&sandbox, case), format!("{case} on {backend}"));
+        let flags = |ranks| format!("--backend {backend} --precision bf16 --ranks {ranks}");
+        let [one, three] = [1, 3].map(|ranks| run(&sandbox, case, &flags(ranks)));
+        let error = worst_error(&one.tensors(), &expected);
+        println!("{name}: {error:.1e}");
+        assert_same_routes(&one.tensors(), &expected, 1e-4, &name);
+        assert!(1e-4 < error && error < 1e-2, "{name}: {error}");
+        assert!(one.bytes == three.bytes, "{name} depends on the ranks");
+        runs.extend([one, three]);
+    }
+    runs
+}
+
+#[test]
+fn every_case_matches_transformers_on_simulated_matrix_cores() {
+    for run in ["sim32", "sim64"].into_iter().flat_map(every_case_on_matrix_cores) {
+        assert_eq!(run.stderr, "");
+    }
+}
+
+#[test]
+#[ignore = "needs the double and NVRTC that .ci/steps/ptx puts in place"]
+fn every_case_as_ptx_matches_transformers_and_the_simulator() {
+    let [executed, simulated] = ["cuda", "sim32"].map(every_case_on_matrix_cores);
+    for (index, (executed, simulated)) in executed.iter().zip(simulated).enumerate() {
+        executed.kernels_run_as_ptx();
+        assert!(
+            executed.bytes == simulated.bytes,
+            "{} differs from the simulator",
+            CASES[index / 2].0
+        );
+    }
+}
+
+#[test]
+fn a_gpu_runs_floats_in_f32_and_quantised_weights_in_bf16_unless_told() {
+    let sandbox = Sandbox::new();
+    for case in ["gpt_oss", "llama4", "nemotron_h", "qwen3_next"] {
+        let expected = prepare(&sandbox, case);
+        let found = run(&sandbox, case, "--backend sim64");
+        assert!(worst_error(&found.tensors(), &expected) < 1e-4, "{case}");
+    }
+    prepare(&sandbox, "int4");
+    assert_eq!(run(&sandbox, "int4", "--backend sim32").json()["precision"], "bf16");
+    let call = sandbox.moeity("run --layer 1 --input in --backend sim32 --precision f32");
+    call.flag("--model", model("int4")).fails(2, &["INT4 weights only in bf16"]);
+}
+
 #[test]
 fn moved_and_placed_experts_keep_the_bytes() {
     let sandbox = Sandbox::new();

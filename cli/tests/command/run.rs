@@ -88,9 +88,7 @@ fn granite_on_executed_ptx_matches_transformers_and_the_simulator() {
     let simulated = run("--backend sim32 --ranks 1");
     for ranks in [1, 2] {
         let found = run(&format!("--backend cuda --ranks {ranks}"));
-        let census = found.stderr.lines().find_map(|line| line.strip_prefix("driver double: "));
-        let (kernels, rest) = census.and_then(|it| it.split_once(' ')).expect("the double ran");
-        assert_eq!(rest, format!("kernels run, 0 misuses, 0 objects leaked; {kernels} as PTX"));
+        let kernels = found.kernels_run_as_ptx();
         assert_like_transformers(&found.tensors(), &case, &format!("{kernels} kernels as PTX"));
         assert!(found.bytes == simulated.bytes, "{ranks} ranks differ from the simulator");
     }

@@ -166,6 +166,14 @@ pub struct Success {
 }
 
 impl Success {
+    /// How many kernels the driver double ran, all of which must have been PTX.
+    pub fn kernels_run_as_ptx(&self) -> &str {
+        let census = self.stderr.lines().find_map(|line| line.strip_prefix("driver double: "));
+        let (kernels, rest) = census.and_then(|it| it.split_once(' ')).expect("the double ran");
+        assert_eq!(rest, format!("kernels run, 0 misuses, 0 objects leaked; {kernels} as PTX"));
+        kernels
+    }
+
     pub fn json(&self) -> Value {
         serde_json::from_str(&self.stdout).unwrap()
     }
