@@ -37,6 +37,7 @@ const FILES: &[(&str, &str)] = files![
     "gemm/float_rows.h",
     "gemm/formats.h",
     "gemm/operands.h",
+    "gemm/pieces.h",
     "gemm/scalar.cu",
     "gemm/tile.h",
     "gemm/tiled.cu",

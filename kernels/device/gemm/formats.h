@@ -7,6 +7,7 @@
 #include "arch/target.h"
 #include "common/access.h"
 #include "common/math.h"
+#include "gemm/pieces.h"
 #include "generated.h"
 
 namespace mo {
@@ -23,33 +24,6 @@ struct CodeRow {
 // In the K formats a byte serves two groups. So two threads split both, and each has a half of either.
 MO_INLINE bool splits_groups(u32 format) { return format == Q4_K || format == Q5_K || format == Q6_K; }
 
-// Loads in flight. Nothing here is looked at until the next step.
-struct Fetched {
-    // Three pieces of 16 bytes, then four single bytes or scales.
-    Chunk chunks[4];
-    // A piece is loaded from the word in which it starts, `skew` bytes earlier, and so may reach into a fifth.
-    u32 fifths[3], skew;
-};
-
-// `offset` is within the row. Bytes outside the row are not touched, and read as 0.
-MO_INLINE void fetch_piece(const CodeRow& row, u32 offset, Chunk& piece, u32& fifth) {
-    const u64 address = row.codes + offset;
-    const u32 skew = u32(address) % 4;
-    if (address % 16 == 0 && offset + 16 <= row.bytes) {
-        piece = load_streaming(reinterpret_cast<const Chunk*>(global_bytes(address)));
-    } else if (offset >= skew && offset - skew + (skew ? 20 : 16) <= row.bytes) {
-        const u32* words = reinterpret_cast<const u32*>(global_bytes(address - skew));
-        MO_UNROLL for (u32 i = 0; i < 4; ++i) piece.words[i] = load_streaming(words + i);
-        if (skew) fifth = load_streaming(words + 4);
-    } else {
-        MO_NO_UNROLL for (u32 i = 0; i < 20; ++i) {
-            const u32 at = offset - skew + i;
-            MO_UNROLL for (u32 j = 0; j < 4; ++j) piece.words[j] = pick_bytes(piece.words[j], j < 3 ? piece.words[(j + 1) % 4] : fifth, 0x4321);
-            fifth = pick_bytes(fifth, at < row.bytes ? *global_bytes(row.codes + at) : 0, 0x4321);
-        }
-    }
-}
-
 // The registers hold only one step's bytes, too few to keep memory busy. So the cache is asked for a row this far ahead.
 constexpr u32 PREFETCHED_BYTES = 512, SECTOR = 32;
 
@@ -65,7 +39,7 @@ MO_INLINE void prefetch_start(const CodeRow& row, u32 group) {
 // A step covers GROUPS groups of a row. What a block's groups share is loaded with its first step, and kept.
 template <u32 GROUPS>
 MO_INLINE void fetch_group(const CodeRow& row, u32 group, Fetched& to) {
-    const u8 *codes = global_bytes(row.codes);
+    const u8* codes = global_bytes(row.codes);
     const u32 block = group / 8, within = group % 8;
     u32(&small)[4] = to.chunks[3].words;
     u32 first = 16 * group, second = 0, third = 0, pieces = 1;
@@ -116,20 +90,9 @@ MO_INLINE void fetch_group(const CodeRow& row, u32 group, Fetched& to) {
         fetch_half(start);
         first = start + 2, second = first + 16, pieces = row.format == Q8_0 ? 2 : 1;
     }
-    to.skew = (u32(row.codes) + first) % 4;
-    if (pieces > 0) fetch_piece(row, first, to.chunks[0], to.fifths[0]);
-    if (pieces > 1) fetch_piece(row, second, to.chunks[1], to.fifths[1]);
-    if (pieces > 2) fetch_piece(row, third, to.chunks[2], to.fifths[2]);
+    const bool are_whole = first + (row.format == FP8 ? 32 : 16) <= row.bytes;
+    fetch_pieces(codes, row.bytes, {{first, second, third}, pieces, are_whole, row.format == GGUF_MXFP4}, to);
     if (first + PREFETCHED_BYTES < row.bytes) prefetch(codes + first + PREFETCHED_BYTES);
-}
-
-MO_INLINE Chunk piece_of(const Fetched& fetched, u32 index) {
-    const u32* words = fetched.chunks[index].words;
-    Chunk piece;
-    MO_UNROLL for (u32 i = 0; i < 4; ++i) {
-        piece.words[i] = pick_bytes(words[i], i < 3 ? words[(i + 1) % 4] : fetched.fifths[index], 0x3210 + 0x1111 * fetched.skew);
-    }
-    return piece;
 }
 
 // A value is (byte - zero) * scale - minimum, with a scale and a minimum for each 16. In FP8 the byte is the code.
@@ -160,7 +123,7 @@ MO_INLINE float scale_from(u32 bits, u32 type) {
 }
 
 MO_INLINE void unpack_k_nibbles(const CodeRow& row, u32 within, const Fetched& fetched, const Chunk& nibbles, Codes& to) {
-    const Chunk header = piece_of(fetched, 1);
+    const Chunk header = piece_of<1>(fetched);
     const u32 *h = header.words, shift = within / 2 % 2 * 16;
     const u32 scales = (within < 4 ? h[1] & 0x3f3f3f3f : (h[3] & NIBBLES) | (h[1] >> 2 & 0x30303030)) >> shift;
     const u32 minimums = (within < 4 ? h[2] & 0x3f3f3f3f : (h[3] >> 4 & NIBBLES) | (h[2] >> 2 & 0x30303030)) >> shift;
@@ -171,14 +134,14 @@ MO_INLINE void unpack_k_nibbles(const CodeRow& row, u32 within, const Fetched& f
     MO_UNROLL for (u32 i = 0; i < 8; ++i) to.bytes[i] = nibbles.words[i % 4] >> i / 4 * 4 & NIBBLES;
     to.zero = 0.0f;
     if (row.format != Q5_K) return;
-    const Chunk bits = piece_of(fetched, 2);
+    const Chunk bits = piece_of<2>(fetched);
     MO_UNROLL for (u32 i = 0; i < 8; ++i) to.bytes[i] |= (bits.words[i % 4] >> (within / 2 * 2 + i / 4) & LOW_BITS) << 4;
 }
 
 // Tables hold their values plus 128.
 MO_INLINE Codes unpack_group(const CodeRow& row, u32 group, const Fetched& fetched) {
     const u32 *small = fetched.chunks[3].words, within = group % 8;
-    const Chunk first = piece_of(fetched, 0);
+    const Chunk first = piece_of<0>(fetched);
     const auto half = [&] { return f16_to_f32(u16(small[0] | small[1] << 8)); };
     Codes to = {{}, 128.0f, {}, {}};
     const auto scale_all = [&](float scale) { to.scales[0] = to.scales[1] = scale; };
@@ -194,7 +157,7 @@ MO_INLINE Codes unpack_group(const CodeRow& row, u32 group, const Fetched& fetch
             to.scales[0] *= 0.5f, to.scales[1] *= 0.5f;
         }
     } else if (row.format == FP8) {
-        const Chunk second = piece_of(fetched, 1);
+        const Chunk second = piece_of<1>(fetched);
         u32 carries = 0;
         MO_UNROLL for (u32 i = 0; i < 8; ++i) {
             to.bytes[i] = (i < 4 ? first : second).words[i % 4];
@@ -209,7 +172,7 @@ MO_INLINE Codes unpack_group(const CodeRow& row, u32 group, const Fetched& fetch
         to.zero = row.has_zero_points ? float(small[1] >> row.zero_shift & 15) : 8.0f;
         scale_all(scale_from(small[0], row.scale_type));
     } else if (row.format == Q6_K) {
-        const Chunk second = piece_of(fetched, 1), pairs = piece_of(fetched, 2);
+        const Chunk second = piece_of<1>(fetched), pairs = piece_of<2>(fetched);
         const u32 shift = within / 2 % 2 * 4;
         MO_UNROLL for (u32 i = 0; i < 8; ++i) {
             const u32 low = (i < 4 ? first : second).words[i % 4] >> shift & NIBBLES;
@@ -218,7 +181,7 @@ MO_INLINE Codes unpack_group(const CodeRow& row, u32 group, const Fetched& fetch
         to.zero = 32.0f;
         MO_UNROLL for (u32 i = 0; i < 2; ++i) to.scales[i] = half() * float(i32(small[2 + i] ^ 0x80) - 0x80);
     } else if (row.format == Q8_0) {
-        const Chunk second = piece_of(fetched, 1);
+        const Chunk second = piece_of<1>(fetched);
         MO_UNROLL for (u32 i = 0; i < 8; ++i) to.bytes[i] = (i < 4 ? first : second).words[i % 4] ^ 0x80808080;
         scale_all(half());
     } else if (row.format == Q4_0) {
