@@ -46,6 +46,7 @@ impl Agreement {
             (FIRST_FIELD, env!("CARGO_PKG_VERSION").into()),
             ("backend", backend.into()),
             ("transport", format!("{:?}", exchange.transport)),
+            ("low_latency", exchange.low_latency.to_string()),
             ("ranks", exchange.ranks.to_string()),
             ("experts", spec.experts.to_string()),
             ("top_k", spec.top_k.to_string()),

@@ -13,14 +13,14 @@ use crate::{
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct Dispatch<'a> {
-    pub(super) rows: View<'a>,
-    pub(super) scales: Option<View<'a>>,
+    rows: View<'a>,
+    scales: Option<View<'a>>,
     ids: View<'a>,
     weights: View<'a>,
     status: Option<&'a Status>,
     replicas: Option<(&'a Replicas, usize)>,
-    pub(super) record: Option<Record<'a>>,
-    pub(super) may_wait: bool,
+    record: Option<Record<'a>>,
+    may_wait: bool,
 }
 
 /// A dispatch that a backend may trust.
@@ -32,6 +32,43 @@ pub(super) struct Outgoing {
     pub scales: Option<Matrix>,
     pub status: Option<Address>,
     pub layer: LayerTables,
+    pub may_wait: bool,
+}
+
+impl Outgoing {
+    /// Another payload for the same ids, which is not recorded again.
+    pub fn with_payload(
+        self,
+        geometry: &Geometry,
+        stream: &Stream,
+        rows: View<'_>,
+        scales: Option<View<'_>>,
+    ) -> Result<Self> {
+        let (rows, scales) = checked_payload(geometry, stream, rows, scales, self.rows.rows)?;
+        Ok(Self { rows, scales, layer: LayerTables { record: None, ..self.layer }, ..self })
+    }
+}
+
+fn checked_payload(
+    geometry: &Geometry,
+    stream: &Stream,
+    rows: View<'_>,
+    scales: Option<View<'_>>,
+    tokens: usize,
+) -> Result<(Matrix, Option<Matrix>)> {
+    let payload = geometry.spec.payload;
+    let quantizes = payload.quantized_as.is_some();
+    let dtypes = if quantizes { DType::FLOATS } else { &[payload.dtype] };
+    let scales = match (scales, payload.scales.filter(|_| !quantizes)) {
+        (None, None) => None,
+        (Some(view), Some((dtype, columns))) => {
+            Some(stream.matrix("scales", view, &[dtype], [tokens, columns])?)
+        }
+        _ => {
+            return Err(Error::invalid("scales", "must be given if, and only if, the spec has them"));
+        }
+    };
+    Ok((stream.matrix("rows", rows, dtypes, [tokens, payload.columns])?, scales))
 }
 
 impl<'a> Dispatch<'a> {
@@ -110,25 +147,13 @@ impl<'a> Dispatch<'a> {
         rank: usize,
         stream: &Stream,
     ) -> Result<Outgoing> {
-        let (spec, payload, tokens) = (&geometry.spec, geometry.spec.payload, self.rows.rows());
+        let (spec, tokens) = (&geometry.spec, self.rows.rows());
         at_most("the number of tokens in a dispatch (max_tokens)", tokens, spec.max_tokens)?;
-        let quantizes = payload.quantized_as.is_some();
-        let dtypes = if quantizes { DType::FLOATS } else { &[payload.dtype] };
-        let scales = match (self.scales, payload.scales.filter(|_| !quantizes)) {
-            (None, None) => None,
-            (Some(view), Some((dtype, columns))) => {
-                Some(stream.matrix("scales", view, &[dtype], [tokens, columns])?)
-            }
-            _ => {
-                return Err(Error::invalid(
-                    "scales",
-                    "must be given if, and only if, the spec has them",
-                ));
-            }
-        };
+        let (rows, scales) = checked_payload(geometry, stream, self.rows, self.scales, tokens)?;
         let shape = [tokens, geometry.slots];
         Ok(Outgoing {
-            rows: stream.matrix("rows", self.rows, dtypes, [tokens, payload.columns])?,
+            rows,
+            may_wait: self.may_wait,
             assignments: assignments(&spec.spec, stream, self.ids, tokens, None)?,
             weights: stream.dense("weights", self.weights, &[DType::F32], shape)?.address,
             scales,
@@ -171,20 +196,21 @@ impl<'a> CombineInto<'a> {
 
     pub(super) fn call(
         self,
-        dispatch: &Dispatch<'_>,
+        outgoing: &Outgoing,
         geometry: &Geometry,
         memory: &Memory,
         stream: &Stream,
     ) -> Result<CombineCall> {
         let (spec, setup) = (&geometry.spec.spec, &memory.setup);
         let ours = |matrix| View::at(matrix, stream.place());
-        let returned =
-            Matrix::dense(setup.sent.returned, DType::I32, dispatch.rows.rows(), setup.slots);
-        let Dispatch { ids, weights, .. } = *dispatch;
+        let by_slot = |at, dtype| Matrix::dense(at, dtype, outgoing.rows.rows, setup.slots);
+        let returned = by_slot(setup.sent.returned, DType::I32);
+        let (ids, weights) =
+            (ours(outgoing.assignments.ids), ours(by_slot(outgoing.weights, DType::F32)));
         let mut combine =
             Combine::permuted(ours(setup.inbox.returns), ours(returned), ids, weights, self.output);
         if spec.identity_experts > 0 {
-            combine = combine.identity_input(self.identity.unwrap_or(dispatch.rows));
+            combine = combine.identity_input(self.identity.unwrap_or(ours(outgoing.rows)));
         }
         if let Some(shared) = self.shared {
             combine = combine.shared(shared);

@@ -11,6 +11,7 @@ use super::report::Report;
 use super::shared_card::SharedCardBarrier;
 use super::{Communicator, Exchange, ExchangeSpec, Holdings, Transport};
 use crate::fork::Process;
+use crate::host::shared::Presence;
 use crate::limits::at_most;
 use crate::ops::{Address, Delivery, KernelSet, Peer};
 use crate::stream::Event;
@@ -39,13 +40,18 @@ impl Endpoint {
     }
 
     fn allocate(stream: &Stream, spec: &ExchangeSpec, rank: usize) -> Result<Self> {
-        let (geometry, backend) = (Geometry::of(spec)?, stream.backend());
+        let backend = stream.backend();
+        let geometry = Geometry::of(spec)?.in_cached_memory(backend.ops.caches_peer_memory());
         at_most("the rank", rank, spec.ranks - 1)?;
-        let Geometry { slots, counted, .. } = geometry;
-        let scratch = backend.ops.sort_scratch_bytes(spec.max_tokens * slots, counted);
-        at_most("the backend's scratch for a sort", scratch, SORT_BYTES_PER_BUCKET * counted)?;
-        backend.ops.prepare(KernelSet::Tokens { logits: None, experts: counted })?;
-        backend.ops.prepare(KernelSet::Exchange)?;
+        if spec.low_latency {
+            backend.ops.prepare(KernelSet::LowLatency)?;
+        } else {
+            let Geometry { slots, counted, .. } = geometry;
+            let scratch = backend.ops.sort_scratch_bytes(spec.max_tokens * slots, counted);
+            at_most("the backend's scratch for a sort", scratch, SORT_BYTES_PER_BUCKET * counted)?;
+            backend.ops.prepare(KernelSet::Tokens { logits: None, experts: counted })?;
+            backend.ops.prepare(KernelSet::Exchange)?;
+        }
 
         let bytes = Memory::bytes(&geometry);
         let own = Arena::new(backend, bytes.arena, spec.transport == Transport::Processes)?;
@@ -67,6 +73,7 @@ impl Endpoint {
             collective: None,
             process: Process::current(),
             lost: None,
+            progress: None,
             is_mid_step: false,
             is_capturing: false,
             holdings: Holdings { imported: Vec::new(), arenas: vec![own.clone()] },
@@ -105,6 +112,7 @@ impl Endpoint {
         }
 
         let (bytes, mut peers) = (Memory::bytes(&geometry).arena, Vec::new());
+        let mut presences = vec![Presence::default(); group.len()];
         let (members, here) = (fingerprint(&group), this_process());
         for (peer, location) in group.iter().enumerate() {
             let base = if location.process == here {
@@ -116,6 +124,7 @@ impl Endpoint {
             } else if geometry.spec.transport == Transport::Processes {
                 let imported = Imported::open(backend, location, bytes)?;
                 let address = imported.address();
+                presences[peer] = Presence::of(&location.handle)?;
                 exchange.holdings.imported.push(imported);
                 address
             } else {
@@ -127,6 +136,7 @@ impl Endpoint {
             peers.push(Peer { flag, counts: parts.counts.0, ..parts.inbox.as_peer() });
         }
         exchange.upload(exchange.memory.setup.peers, &peers)?;
+        exchange.upload(exchange.memory.setup.presences, &presences)?;
         Ok(exchange)
     }
 }

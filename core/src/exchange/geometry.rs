@@ -21,6 +21,7 @@ pub(super) struct Geometry {
     pub count_words: usize,
     pub delivery: Delivery,
     pub reduces: bool,
+    pub lands_in_layout: bool,
     pub capacity: usize,
     pub round_rows: usize,
     pub worst_case_rounds: usize,
@@ -39,10 +40,12 @@ impl Geometry {
         let spec = ExchangeSpec { spec: spec.spec.validated()?, ..*spec };
         check_sizes(&spec)?;
         check_options(&spec)?;
-        let ExchangeSpec { ranks, max_tokens, by_token, .. } = spec;
+        let ExchangeSpec { ranks, max_tokens, by_token, low_latency, .. } = spec;
         let (slots, logical) = (spec.spec.ids_per_token(), spec.spec.computed_experts());
         let experts = spec.expert_slots.unwrap_or(logical);
-        let (buckets, counted) = if by_token { (ranks, ranks) } else { (experts, logical) };
+        // At low latency a replica is chosen before anything is counted.
+        let counted = if low_latency { experts } else { logical };
+        let (buckets, counted) = if by_token { (ranks, ranks) } else { (experts, counted) };
         let delivery = match spec.transport {
             Transport::Threads | Transport::Processes => Delivery::Direct,
             Transport::Collective => Delivery::Packed,
@@ -85,6 +88,7 @@ impl Geometry {
         let sorted = max_tokens * if by_token { token_ranks } else { slots };
         let pairs = ranks * max_tokens;
         let (inbox_records, return_rows, outbox_records, outbox_returns) = match delivery {
+            _ if low_latency => (pairs, max_tokens * slots, 0, 0),
             Delivery::Direct => (capacity, max_tokens * token_returns, 0, 0),
             Delivery::Packed => (capacity.min(pairs), sorted, sorted, capacity),
             Delivery::Padded => (pairs, pairs * padded_returns, pairs, pairs * padded_returns),
@@ -96,9 +100,10 @@ impl Geometry {
             owners: Split::new(buckets, ranks),
             buckets,
             counted,
-            count_words: counted + spec.expert_slots.map_or(0, |_| stamp::WORDS),
+            count_words: counted + spec.expert_slots.map_or(0, |_| stamp::WORDS) + usize::from(low_latency),
             delivery,
             reduces,
+            lands_in_layout: false,
             capacity,
             round_rows,
             worst_case_rounds,
@@ -110,6 +115,12 @@ impl Geometry {
             outbox_records,
             outbox_returns,
         })
+    }
+
+    /// The same on a backend whose peer memory `is_cached`, or is not.
+    pub fn in_cached_memory(self, is_cached: bool) -> Self {
+        let knows_places = self.delivery == Delivery::Direct && !self.spec.low_latency;
+        Self { lands_in_layout: is_cached && knows_places, ..self }
     }
 
     /// Rows of a rank's layout. No rank has more than rank 0.
@@ -186,6 +197,12 @@ fn check_options(exchange: &ExchangeSpec) -> Result<()> {
             exchange.transport == Transport::PaddedCollective && exchange.max_rounds > Some(1),
             "max_rounds",
             "must be 1 with a padded collective",
+        ),
+        (
+            exchange.low_latency
+                && !matches!(exchange.transport, Transport::Threads | Transport::Processes),
+            "low_latency",
+            "needs peer memory, so the transport is threads or processes; across hosts, a padded collective suits decoding",
         ),
         (exchange.deadline.is_zero(), "deadline", "must not be zero"),
     ];

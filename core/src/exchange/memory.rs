@@ -2,8 +2,9 @@
 
 use super::geometry::Geometry;
 use crate::DType;
+use crate::host::shared::Presence;
 use crate::ops::{
-    ALIGNMENT, Address, BUCKET_BYTES, Buckets, Capacities, Cursor, Delivery, Mailbox, Matrix, Peer,
+    ALIGNMENT, Address, BUCKET_BYTES, Buckets, Capacities, Cursor, Delivery, GATE_BYTES, Mailbox, Matrix, Peer,
     PlanTables, RankSetup, Received, RowForm, STATE_BYTES, SentTables, Signals, header, report,
 };
 
@@ -51,9 +52,13 @@ impl Carver {
 
     fn mailbox(&mut self, geometry: &Geometry, records: usize, returns: usize) -> Mailbox {
         let (spec, payload) = (&geometry.spec, geometry.spec.payload);
+        let slot_words = if spec.low_latency { 3 } else { 2 };
         Mailbox {
-            headers: self.dense(DType::U32, records, header::TARGETS + 2 * geometry.slots),
-            rows: self.aligned(payload.dtype, records, payload.columns),
+            headers: self.dense(DType::U32, records, header::TARGETS + slot_words * geometry.slots),
+            rows: match geometry.lands_in_layout && records > 0 {
+                true => self.dense(payload.dtype, geometry.batch_rows(0), payload.columns),
+                false => self.aligned(payload.dtype, records, payload.columns),
+            },
             scales: payload.scales.map(|(dtype, cols)| self.dense(dtype, records, cols)),
             returns: self.aligned(spec.dtype, returns, spec.hidden),
         }
@@ -101,7 +106,7 @@ impl ArenaParts {
     }
 }
 
-/// Where dispatch quantises tokens.
+/// Where a host quantises tokens.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Staging {
     /// 0, 1, 2 and so on.
@@ -138,11 +143,12 @@ impl Memory {
         let (mut work, mut rows) = (Carver::at(bases.workspace), Carver::at(bases.rows));
 
         let (state, poison, waits) = (work.take(STATE_BYTES), work.words(1), work.take(8 * ranks));
+        let (gate, presences) = (work.take(GATE_BYTES), work.take(ranks * size_of::<Presence>()));
         let plans = work.take(BUCKET_BYTES * buckets);
         let cursors = work.take(2 * ranks * size_of::<Cursor>());
         let (sizes, starts) = (work.words(own), work.words(own + 1));
         let (sent_counts, sent_offsets) = (work.words(count_words), work.words(counted + 1));
-        let shares_rows = spec.expert_slots.is_some() && !spec.by_token;
+        let shares_rows = spec.expert_slots.is_some() && !spec.by_token && !spec.low_latency;
         let expert_slots = geometry.experts.of(ranks - 1).end;
         let slot_counts =
             if shares_rows || spec.by_token { work.words(expert_slots) } else { sent_counts };
@@ -157,7 +163,8 @@ impl Memory {
             delivery,
             deadline: spec.deadline,
             peers: work.take(ranks * size_of::<Peer>()),
-            received: received(&mut work, &mut rows, geometry, rank),
+            presences,
+            received: received(&mut work, &mut rows, arena.inbox.rows, geometry, rank),
             buckets: Buckets {
                 owners: geometry.owners,
                 count: buckets,
@@ -167,6 +174,7 @@ impl Memory {
             },
             form: RowForm {
                 by_token: spec.by_token,
+                lands_in_layout: geometry.lands_in_layout,
                 reduces: geometry.reduces,
                 weighs_input: geometry.weighs_on_arrival(),
                 weights_applied: spec.weights_applied || spec.spec.weight_on_input,
@@ -189,13 +197,14 @@ impl Memory {
                 waits,
                 report: bases.report,
             },
-            plan: PlanTables { state, buckets: plans, cursors, sizes, starts },
+            plan: PlanTables { state, gate, buckets: plans, cursors, sizes, starts, earlier: spec.low_latency.then(|| work.words(ranks * own)) },
             sent: SentTables {
                 counts: sent_counts,
                 offsets: sent_offsets,
                 slot_counts,
                 bucket_offsets,
                 positions: work.words(assignments),
+                slots: spec.low_latency.then(|| work.words(assignments)),
                 returned: work.words(assignments),
             },
             inbox: arena.inbox,
@@ -204,7 +213,7 @@ impl Memory {
         Self {
             setup,
             zeroed_bytes,
-            sort_scratch: work.take(SORT_BYTES_PER_BUCKET * counted),
+            sort_scratch: work.take(if spec.low_latency { 0 } else { SORT_BYTES_PER_BUCKET * counted }),
             staging: scales.map(|(dtype, cols)| Staging {
                 positions: work.words(spec.max_tokens),
                 rows: work.aligned(spec.payload.dtype, spec.max_tokens, spec.hidden),
@@ -222,13 +231,16 @@ impl Memory {
     }
 }
 
-fn received(work: &mut Carver, rows: &mut Carver, geometry: &Geometry, rank: usize) -> Received {
+fn received(work: &mut Carver, rows: &mut Carver, inbox: Matrix, geometry: &Geometry, rank: usize) -> Received {
     let (spec, payload, layout) = (&geometry.spec, geometry.spec.payload, geometry.spec.layout);
     let (most, count) = (geometry.batch_rows(0), geometry.batch_rows(rank));
     let (own, width) =
         (geometry.owners.of(0).len(), if spec.by_token { geometry.slots } else { 1 });
     let mut ours = |dtype, cols| Matrix { rows: count, ..rows.dense(dtype, most, cols) };
-    let input = ours(payload.dtype, payload.columns);
+    let input = match geometry.lands_in_layout {
+        true => Matrix { rows: count, ..inbox },
+        false => ours(payload.dtype, payload.columns),
+    };
     let output = if geometry.is_in_place() { input } else { ours(spec.dtype, spec.hidden) };
     let scales = payload.scales.map(|(dtype, cols)| {
         let address = rows.take(most.next_multiple_of(4) * cols * dtype.size());

@@ -7,6 +7,7 @@ mod collective;
 mod endpoint;
 mod geometry;
 mod links;
+mod low_latency;
 mod memory;
 mod protocol;
 mod report;
@@ -49,6 +50,8 @@ pub struct Exchange {
     process: Process,
     /// What ended the exchange, if the host saw it first.
     lost: Option<Error>,
+    /// How far the current step has got, until it is combined or dropped.
+    progress: Option<step::Progress>,
     /// Whether peers expect more of the current step. A step can be forgotten instead of dropped.
     is_mid_step: bool,
     /// Whether that step is only being recorded.
@@ -76,7 +79,24 @@ impl Exchange {
         stream: &'a Stream,
         dispatch: Dispatch<'a>,
     ) -> Result<Step<'a>> {
-        Step::begin(self, stream, dispatch, false)
+        Step::begin(self, stream, false, |exchange| {
+            dispatch.checked(&exchange.geometry, exchange.rank(), stream)
+        })
+    }
+
+    /// Takes up the step that [`Step::suspend`] left, for a caller that cannot keep a borrow between
+    /// its calls. It is an error if there is none.
+    ///
+    /// # Safety
+    ///
+    /// All that the step's [`Dispatch`] borrowed has stayed alive and unchanged, and stays so for `'a`.
+    /// `stream` is the step's own, or has waited for it.
+    pub unsafe fn resume<'a>(&'a mut self, stream: &'a Stream) -> Result<Step<'a>> {
+        self.admit(stream)?;
+        match self.progress {
+            Some(progress) => Ok(Step::resumed(self, stream, progress)),
+            None => Err(Error::invalid("step", "is over, or was never dispatched")),
+        }
     }
 
     /// This rank.

@@ -10,13 +10,14 @@ use super::arguments::Outgoing;
 use super::collective::CollectiveTransport;
 use crate::fp8::Format;
 use crate::ops::{
-    Assignments, Handshake, LayerTables, Matrix, PermuteCall, RanksCall, Scales, SendCall, SortCall,
+    Assignments, CombineCall, Handshake, LayerTables, Matrix, PermuteCall, RanksCall, Scales, SendCall, SortCall, Tokens,
 };
 use crate::{DType, Error, Layout, Phase, Result, Stream};
 
-const QUIET: Handshake = Handshake {
+pub(super) const QUIET: Handshake = Handshake {
     phase: Phase::Counts,
     round: 0,
+    opens: false,
     signals: false,
     waits: false,
     plans: None,
@@ -26,26 +27,23 @@ const QUIET: Handshake = Handshake {
 
 #[expect(unsafe_op_in_unsafe_fn, reason = "the module states the one contract")]
 impl Exchange {
-    /// Returns what is to be sent: the tokens as they are, or their quantised copy.
-    pub(super) unsafe fn quantize(&self, stream: &Stream, outgoing: Outgoing) -> Result<Outgoing> {
-        let (payload, tokens) = (self.geometry.spec.payload, outgoing.rows.rows);
-        let (Some(staging), Some(layout), Some(format), 1..) =
-            (self.memory.staging, payload.quantized_as, Format::of(payload.dtype), tokens)
-        else {
-            return Ok(outgoing);
-        };
-        let [rows, scales] =
-            [staging.rows, staging.scales].map(|all| Matrix { rows: tokens, ..all });
-        let call = PermuteCall {
-            input: outgoing.rows,
-            positions: Matrix::dense(staging.positions, DType::I32, tokens, 1),
-            weights: self.geometry.weighs_before_quantizing().then_some(outgoing.weights),
-            output: rows,
-            scales: Scales::Quantize { format, output: scales, layout },
-            status: None,
-        };
-        self.ops().permute(stream.raw, &call)?;
-        Ok(Outgoing { rows, scales: Some(scales), ..outgoing })
+    /// What a backend sends, and how it quantises that on the way.
+    pub(super) fn tokens(&self, outgoing: &Outgoing) -> Tokens {
+        let &Outgoing { assignments, weights, rows, scales, layer, .. } = outgoing;
+        let payload = self.geometry.spec.payload;
+        let how = self.memory.staging.zip(payload.quantized_as).zip(Format::of(payload.dtype));
+        let quantizer = how.map(|((staging, layout), format)| {
+            let used = |all| Matrix { rows: rows.rows, ..all };
+            PermuteCall {
+                input: rows,
+                positions: Matrix::dense(staging.positions, DType::I32, rows.rows, 1),
+                weights: self.geometry.weighs_before_quantizing().then_some(weights),
+                output: used(staging.rows),
+                scales: Scales::Quantize { format, output: used(staging.scales), layout },
+                status: None,
+            }
+        });
+        Tokens { layer, assignments, weights, rows, scales, quantizer }
     }
 
     /// Counts and numbers our rows by bucket.
@@ -89,69 +87,55 @@ impl Exchange {
         self.ops().sort(stream.raw, &call)
     }
 
-    /// Tells every rank our counts, learns theirs, and plans the step and its first round.
-    pub(super) unsafe fn swap_counts(&mut self, stream: &Stream, layer: LayerTables) -> Result<()> {
-        if let Some(collective) = &mut self.collective {
-            collective.carry_counts(stream)?;
-        }
-        self.handshake(
-            stream,
-            Handshake { signals: true, waits: true, plans: Some(0), layer, ..QUIET },
-        )
-    }
-
-    /// Sends a round that has been planned. `waits` also takes delivery of everyone's.
+    /// Sends a round. The first follows a swap of counts, and a later one the returns before it.
     pub(super) unsafe fn send(
         &mut self,
         stream: &Stream,
         outgoing: &Outgoing,
         round: usize,
-        waits: bool,
     ) -> Result<()> {
-        let &Outgoing { assignments, weights, rows, scales, layer, .. } = outgoing;
+        let plans = Handshake { waits: true, plans: Some(round), ..QUIET };
+        let meeting = match round.checked_sub(1) {
+            Some(round) => Handshake { phase: Phase::Returns, round, ..plans },
+            None => Handshake { opens: true, signals: true, layer: outgoing.layer, ..plans },
+        };
+        if let Some(collective) = self.collective.as_mut().filter(|_| round == 0) {
+            collective.carry_counts(stream)?;
+        }
+        let before = self.meeting(stream, meeting)?;
         if let Some(collective) = &self.collective {
             collective.clear_outbox(stream)?;
         }
-        if rows.rows > 0 {
-            let call = SendCall { round, layer, assignments, weights, rows, scales };
-            self.ops().send(stream.raw, &self.memory.setup, &call)?;
-        }
-        match &mut self.collective {
-            Some(collective) => collective.carry_records(stream, round),
-            None => self.handshake(
-                stream,
-                Handshake { phase: Phase::Rows, round, signals: true, waits, ..QUIET },
-            ),
-        }
+        let call = SendCall { round, tokens: self.tokens(outgoing) };
+        self.ops().send(stream.raw, &self.memory.setup, before.as_ref(), &call)?;
+        self.barrier.announce(round, Phase::Rows);
+        self.collective.as_mut().map_or(Ok(()), |it| it.carry_records(stream, round))
     }
 
-    /// Takes delivery of a phase, and then plans a round if asked.
-    pub(super) unsafe fn wait(
-        &mut self,
-        stream: &Stream,
-        phase: Phase,
-        round: usize,
-        plans: Option<usize>,
-    ) -> Result<()> {
-        if self.collective.is_some() && plans.is_none() {
-            return Ok(());
-        }
-        self.handshake(stream, Handshake { phase, round, waits: true, plans, ..QUIET })
-    }
-
-    pub(super) unsafe fn receive(&self, stream: &Stream) -> Result<()> {
-        self.ops().receive(stream.raw, &self.memory.setup, self.arrived())
+    pub(super) unsafe fn receive(&mut self, stream: &Stream, round: usize) -> Result<()> {
+        let before = self.delivery(stream, Phase::Rows, round)?;
+        self.ops().receive(stream.raw, &self.memory.setup, before.as_ref(), self.arrived())
     }
 
     pub(super) unsafe fn send_back(&mut self, stream: &Stream, round: usize) -> Result<()> {
-        self.ops().send_back(stream.raw, &self.memory.setup, self.arrived())?;
-        match &mut self.collective {
-            Some(collective) => collective.carry_returns(stream),
-            None => self.handshake(
-                stream,
-                Handshake { phase: Phase::Returns, round, signals: true, ..QUIET },
-            ),
-        }
+        self.ops().send_back(stream.raw, &self.memory.setup, round, self.arrived())?;
+        self.barrier.announce(round, Phase::Returns);
+        self.collective.as_mut().map_or(Ok(()), |collective| collective.carry_returns(stream))
+    }
+
+    /// Takes delivery of the last of `rounds`, if there were any, and sums.
+    pub(super) unsafe fn combine(
+        &mut self,
+        stream: &Stream,
+        rounds: usize,
+        call: &CombineCall,
+    ) -> Result<()> {
+        let before = match rounds.checked_sub(1) {
+            Some(last) if self.geometry.spec.low_latency => self.answers(stream, last)?,
+            Some(last) => self.delivery(stream, Phase::Returns, last)?,
+            None => None,
+        };
+        self.ops().combine_returns(stream.raw, &self.memory.setup, before.as_ref(), call)
     }
 
     /// Ends the exchange for `cause`, and tells the peers if it can. `stream` admits the exchange.
@@ -184,31 +168,53 @@ impl Exchange {
         self.collective.as_ref().map(CollectiveTransport::arrived)
     }
 
-    unsafe fn handshake(&mut self, stream: &Stream, call: Handshake) -> Result<()> {
+    /// The wait for what peers have sent. A collective delivers it in the stream's own order.
+    unsafe fn delivery(
+        &mut self,
+        stream: &Stream,
+        phase: Phase,
+        round: usize,
+    ) -> Result<Option<Handshake>> {
+        match self.collective {
+            Some(_) => Ok(None),
+            None => self.meeting(stream, Handshake { phase, round, waits: true, ..QUIET }),
+        }
+    }
+
+    /// Returns `call` for the next launch to begin with, or else makes it now.
+    pub(super) unsafe fn meeting(
+        &mut self,
+        stream: &Stream,
+        call: Handshake,
+    ) -> Result<Option<Handshake>> {
+        self.meeting_after(stream, call, call.round)
+    }
+
+    /// The same, where the ranks on our card have signalled by the time that they queue `round`.
+    pub(super) unsafe fn meeting_after(
+        &mut self,
+        stream: &Stream,
+        mut call: Handshake,
+        round: usize,
+    ) -> Result<Option<Handshake>> {
+        // The waiting grids of several ranks could fill a card, and keep out the one that they wait for.
+        if self.collective.is_none() && !self.barrier.is_shared() {
+            return Ok(Some(call));
+        }
         let setup = self.memory.setup;
-        if !self.barrier.is_needed() {
-            return self.ops().handshake(stream.raw, &setup, &call);
+        if self.barrier.is_needed() && call.signals {
+            let signal = Handshake { waits: false, plans: None, ..call };
+            self.ops().handshake(stream.raw, &setup, &signal)?;
+            self.barrier.announce(round, call.phase);
+            call.signals = false;
         }
-        if call.signals {
-            self.ops().handshake(
-                stream.raw,
-                &setup,
-                &Handshake { waits: false, plans: None, ..call },
-            )?;
-            self.barrier.announce(call.round, call.phase);
+        if self.barrier.is_needed()
+            && let blames @ Some(_) = self.barrier.wait(self.rank(), round, call.phase, setup.deadline)
+        {
+            let verdict = Handshake { phase: call.phase, blames, ..QUIET };
+            self.ops().handshake(stream.raw, &setup, &verdict)?;
+            self.barrier.fail();
         }
-        if call.waits {
-            let missing = self.barrier.wait(self.rank(), call.round, call.phase, setup.deadline);
-            if missing.is_some() {
-                self.ops().handshake(
-                    stream.raw,
-                    &setup,
-                    &Handshake { phase: call.phase, blames: missing, ..QUIET },
-                )?;
-                self.barrier.fail();
-            }
-            self.ops().handshake(stream.raw, &setup, &Handshake { signals: false, ..call })?;
-        }
-        Ok(())
+        self.ops().handshake(stream.raw, &setup, &call).map(|()| None)
     }
 }

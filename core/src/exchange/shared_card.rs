@@ -24,6 +24,8 @@ pub(super) struct SharedCardBarrier {
     own: Arc<Arena>,
     /// The other ranks on our device. Empty once we have left.
     neighbours: Vec<(usize, Arc<Arena>)>,
+    /// Whether there ever were any.
+    is_shared: bool,
     /// By rank.
     waited: Vec<Duration>,
     step: u64,
@@ -31,7 +33,7 @@ pub(super) struct SharedCardBarrier {
 
 impl SharedCardBarrier {
     pub fn new(own: Arc<Arena>, ranks: usize) -> Self {
-        Self { own, neighbours: Vec::new(), waited: vec![Duration::ZERO; ranks], step: 0 }
+        Self { own, neighbours: Vec::new(), is_shared: false, waited: vec![Duration::ZERO; ranks], step: 0 }
     }
 
     /// Meets a rank of this process from now on, if it shares our card.
@@ -42,11 +44,16 @@ impl SharedCardBarrier {
             && arena.backend.info().ordinal == ours.ordinal
         {
             self.neighbours.push((rank, arena.clone()));
+            self.is_shared = true;
         }
     }
 
     pub fn waited_for(&self, rank: usize) -> Duration {
         self.waited.get(rank).copied().unwrap_or_default()
+    }
+
+    pub fn is_shared(&self) -> bool {
+        self.is_shared
     }
 
     pub fn is_needed(&self) -> bool {

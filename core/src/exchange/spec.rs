@@ -38,6 +38,7 @@ pub struct ExchangeSpec {
     pub(super) pre_reduced: bool,
     pub(super) weights_applied: bool,
     pub(super) transport: Transport,
+    pub(super) low_latency: bool,
     pub(crate) expert_slots: Option<usize>,
 }
 
@@ -64,6 +65,9 @@ pub struct ExchangeSize {
     pub workspace_bytes: usize,
     /// The experts' input rows, and their output rows if those cannot replace them.
     pub expert_row_bytes: usize,
+    /// The part of `peer_bytes` that CPUs and NVIDIA GPUs do without, since peers there write
+    /// straight into the experts' rows.
+    pub uncached_only_bytes: usize,
     /// The most rows that a rank receives in a round.
     pub capacity: usize,
     /// The most rows of a batch, with their padding.
@@ -91,6 +95,7 @@ impl ExchangeSpec {
             pre_reduced: false,
             weights_applied: false,
             transport: Transport::Threads,
+            low_latency: false,
             expert_slots: None,
         }
     }
@@ -171,6 +176,17 @@ impl ExchangeSpec {
         Self { transport, ..self }
     }
 
+    /// Chooses the protocol for decoding, over peer memory: rows leave without waiting for anyone's
+    /// counts, and a step takes four launches. Each inbox then has room for every rank's `max_tokens`.
+    pub fn low_latency(self) -> Self {
+        Self { low_latency: true, ..self }
+    }
+
+    /// Whether the protocol is [`low_latency`](Self::low_latency).
+    pub fn is_low_latency(&self) -> bool {
+        self.low_latency
+    }
+
     /// Places the experts in `slots` slots on all ranks together. Each dispatch then names its
     /// [`replicas`](crate::Dispatch::replicas), and a rank's local experts are its slots.
     pub fn expert_slots(self, slots: usize) -> Self {
@@ -209,12 +225,14 @@ impl ExchangeSpec {
         if rank < self.ranks { crate::ops::Split::new(all, self.ranks).of(rank) } else { all..all }
     }
 
-    /// Checks the spec, and says what each rank allocates on any backend. It allocates nothing.
+    /// Checks the spec, and says the most that each rank allocates on any backend. It allocates nothing.
     pub fn size(&self) -> Result<ExchangeSize> {
         let geometry = Geometry::of(self)?;
         let bytes = Memory::bytes(&geometry);
         let workspace_bytes = bytes.workspace + bytes.report;
+        let cached = Memory::bytes(&geometry.in_cached_memory(true));
         Ok(ExchangeSize {
+            uncached_only_bytes: bytes.arena + bytes.rows - cached.arena - cached.rows,
             total_bytes: bytes.arena + workspace_bytes + bytes.rows,
             peer_bytes: bytes.arena,
             workspace_bytes,

@@ -1,7 +1,7 @@
 //! One dispatch, its rounds and its combine.
 
 use super::arguments::Outgoing;
-use super::{CombineInto, Dispatch, Exchange, Round};
+use super::{CombineInto, Exchange, Round};
 use crate::ops::Delivery;
 use crate::{Error, Phase, Result, Stream, View};
 
@@ -11,14 +11,20 @@ use crate::{Error, Phase, Result, Stream, View};
 #[derive(Debug)]
 #[must_use = "the other ranks wait for this one's rounds"]
 pub struct Step<'a> {
-    /// `None` once [`Self::combine`] has handed it on.
+    /// `None` once it has been handed on. `'a` also keeps what was dispatched alive.
     exchange: Option<&'a mut Exchange>,
     pub(super) stream: &'a Stream,
-    dispatch: Dispatch<'a>,
+    progress: Progress,
+}
+
+/// How far a step has got.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Progress {
     outgoing: Outgoing,
     /// `None` until the device has been asked.
     rounds: Option<usize>,
-    /// Rounds that have been handed out, and those of them that have been sent back.
+    /// Rounds whose arrival has been queued, those handed out, and those sent back.
+    received: usize,
     taken: usize,
     returned: usize,
 }
@@ -28,84 +34,95 @@ pub struct Step<'a> {
 pub struct Routes<'a> {
     exchange: &'a mut Exchange,
     stream: &'a Stream,
-    dispatch: Dispatch<'a>,
+    outgoing: Outgoing,
 }
 
 impl<'a> Routes<'a> {
     /// Sends another payload by the same routes. Other ranks may reuse theirs or not; if all
     /// do, rows take the same replicas again.
     pub fn dispatch(self, rows: View<'a>, scales: Option<View<'a>>) -> Result<Step<'a>> {
-        let mut dispatch = self.dispatch;
-        (dispatch.rows, dispatch.scales, dispatch.record) = (rows, scales, None);
-        Step::begin(self.exchange, self.stream, dispatch, true)
+        let Self { exchange, stream, outgoing } = self;
+        Step::begin(exchange, stream, true, |exchange| {
+            outgoing.with_payload(&exchange.geometry, stream, rows, scales)
+        })
     }
 }
 
 impl<'a> Step<'a> {
+    /// `check` gives what is sent, all of which is borrowed for `'a`.
     pub(super) fn begin(
         exchange: &'a mut Exchange,
         stream: &'a Stream,
-        dispatch: Dispatch<'a>,
         is_counted: bool,
+        check: impl FnOnce(&Exchange) -> Result<Outgoing>,
     ) -> Result<Self> {
         exchange.admit(stream)?;
+        exchange.progress = None;
         abandon_unfinished(exchange, stream, Phase::Rows);
         exchange.failure()?;
-        let outgoing = dispatch.checked(&exchange.geometry, exchange.rank(), stream)?;
+        let outgoing = check(exchange)?;
         let is_capturing = stream.is_capturing()?;
-        let rounds = rounds_unasked(exchange, dispatch.may_wait && !is_capturing)?;
+        let rounds = rounds_unasked(exchange, outgoing.may_wait && !is_capturing)?;
         if is_capturing {
             exchange.barrier.leave();
         }
 
         (exchange.is_mid_step, exchange.is_capturing) = (true, is_capturing);
-        let exchange = Some(exchange);
-        let mut step = Self { exchange, stream, dispatch, outgoing, rounds, taken: 0, returned: 0 };
+        let progress = Progress { outgoing, rounds, received: 0, taken: 0, returned: 0 };
+        let mut step = Self::resumed(exchange, stream, progress);
+        let phase = step.first_phase();
         // SAFETY: the arguments were checked, reused ids are still borrowed, and no step is open.
-        step.outgoing = step.attempt(Phase::Counts, |exchange| unsafe {
-            let outgoing = exchange.quantize(stream, outgoing)?;
-            if !is_counted {
+        step.attempt(phase, |exchange| unsafe {
+            if exchange.geometry.spec.low_latency {
+                return exchange.post(stream, &outgoing, is_counted);
+            } else if !is_counted {
                 exchange.count(stream, &outgoing)?;
             }
-            exchange.swap_counts(stream, outgoing.layer)?;
-            if rounds.is_none() {
-                exchange.planned.record(stream)?;
-            }
-            exchange.send(stream, &outgoing, 0, false).map(|()| outgoing)
+            exchange.send(stream, &outgoing, 0)?;
+            if rounds.is_none() { exchange.planned.record(stream) } else { Ok(()) }
         })?;
         Ok(step)
+    }
+
+    pub(super) fn resumed(exchange: &'a mut Exchange, stream: &'a Stream, progress: Progress) -> Self {
+        exchange.progress = None;
+        Self { exchange: Some(exchange), stream, progress }
+    }
+
+    /// Leaves the step in its exchange, for [`Exchange::resume`]. Another dispatch before that ends
+    /// the exchange.
+    pub fn suspend(mut self) {
+        let progress = self.progress;
+        self.exchange().progress = Some(progress);
+        self.exchange = None;
     }
 
     /// Receives the next round's rows, or returns `None` after the last. There is one round unless
     /// the batch is skewed beyond the capacity.
     ///
-    /// After [`Error::TooManyRounds`], which every rank gets, no row has moved and the exchange is
+    /// After [`Error::TooManyRounds`], which every rank gets, no expert has a row and the exchange is
     /// ready for another step.
     pub fn next_round(&mut self) -> Result<Option<Round<'_, 'a>>> {
         self.exchange().failure()?;
-        if self.returned < self.taken {
+        let Progress { taken, returned, .. } = self.progress;
+        if returned < taken {
             return Err(Error::invalid("round", "must be sent back before the next is taken"));
         }
         // The first round is certain unless it can be refused, so its work is queued unasked.
         let geometry = &self.exchange().geometry;
         let can_overflow = geometry.max_rounds < geometry.worst_case_rounds;
-        if (self.taken > 0 || can_overflow) && self.taken >= self.ask_rounds()? {
+        if (taken > 0 || can_overflow) && taken >= self.ask_rounds()? {
             return Ok(None);
         }
-        let Self { stream, outgoing, taken: round, .. } = *self;
-        // SAFETY: the round before this one has been sent back.
-        self.attempt(Phase::Rows, |exchange| unsafe {
-            if round == 0 {
-                exchange.wait(stream, Phase::Rows, 0, None)?;
-            } else {
-                exchange.wait(stream, Phase::Returns, round - 1, Some(round))?;
-                exchange.send(stream, &outgoing, round, true)?;
-            }
-            exchange.receive(stream)
-        })?;
+        self.receive(taken)?;
         self.exchange().failure()?;
-        self.taken += 1;
+        self.progress.taken += 1;
         Ok(Some(Round::new(self)))
+    }
+
+    /// The round that has been taken and not yet sent back, if there is one.
+    pub fn current_round(&mut self) -> Option<Round<'_, 'a>> {
+        (self.progress.returned < self.progress.taken).then(|| Round::new(self))
     }
 
     /// Sums each token's returned rows by their weights. It is the receive half of the last round:
@@ -115,44 +132,89 @@ impl<'a> Step<'a> {
     /// [`Exchange::check`] has the last word. Over NCCL and RCCL that is [`Exchange::synchronize`],
     /// and the output of a failed step is unspecified.
     pub fn combine<'o>(mut self, into: impl Into<CombineInto<'o>>) -> Result<Routes<'a>> {
-        let Self { stream, dispatch, returned, .. } = self;
+        self.combine_in_place(into)?;
+        let exchange = self.exchange.take().expect("the step is still ours");
+        Ok(Routes { exchange, stream: self.stream, outgoing: self.progress.outgoing })
+    }
+
+    /// For bindings: like [`Self::combine`], but after an error in the arguments or in the order of
+    /// calls the step can go on. [`Self::is_open`] says so.
+    #[doc(hidden)]
+    pub fn combine_in_place<'o>(&mut self, into: impl Into<CombineInto<'o>>) -> Result<()> {
+        let (stream, Progress { outgoing, taken, returned, .. }) = (self.stream, self.progress);
         let exchange = self.exchange();
-        let call = into.into().call(&dispatch, &exchange.geometry, &exchange.memory, stream)?;
-        if exchange.failure().is_ok() && (self.taken > returned || self.ask_rounds()? > returned) {
+        let call = into.into().call(&outgoing, &exchange.geometry, &exchange.memory, stream)?;
+        if exchange.failure().is_ok() && !exchange.is_mid_step {
+            return Err(Error::invalid("step", "has been combined already"));
+        } else if exchange.failure().is_ok() && (taken > returned || self.ask_rounds()? > returned) {
             return Err(Error::invalid("step", "has rounds that have not been sent back"));
         }
         // SAFETY: every round has been sent back, or else the step is poisoned and reads none.
-        self.attempt(Phase::Returns, |exchange| unsafe {
-            if returned > 0 {
-                exchange.wait(stream, Phase::Returns, returned - 1, None)?;
-            }
-            if call.output.rows > 0 { exchange.ops().combine(stream.raw, &call) } else { Ok(()) }
-        })?;
+        self.attempt(Phase::Returns, |exchange| unsafe { exchange.combine(stream, returned, &call) })?;
         self.finish();
-        let exchange = self.exchange.take().expect("only this method takes it");
-        exchange.failure().map(|()| Routes { exchange, stream, dispatch })
+        self.exchange().failure()
+    }
+
+    /// For bindings: whether peers expect more of the step.
+    #[doc(hidden)]
+    pub fn is_open(&self) -> bool {
+        self.exchange.as_ref().is_some_and(|it| it.is_mid_step) && self.progress.rounds != Some(0)
     }
 
     pub(super) fn send_back(&mut self) -> Result<()> {
-        let (stream, round) = (self.stream, self.returned);
+        let (stream, round) = (self.stream, self.progress.returned);
         // SAFETY: the round has been received, and its one `Round` is being consumed.
-        self.attempt(Phase::Returns, |exchange| unsafe { exchange.send_back(stream, round) })?;
-        self.returned += 1;
+        self.attempt(Phase::Returns, |exchange| unsafe {
+            match exchange.geometry.spec.low_latency {
+                true => exchange.answer(stream, round),
+                false => exchange.send_back(stream, round),
+            }
+        })?;
+        self.progress.returned += 1;
         Ok(())
     }
 
     pub(super) fn exchange(&mut self) -> &mut Exchange {
-        self.exchange.as_mut().expect("only `combine` takes it, and that consumes the step")
+        self.exchange.as_mut().expect("only methods that consume the step take it")
+    }
+
+    /// What the ranks first wait for.
+    fn first_phase(&mut self) -> Phase {
+        if self.exchange().geometry.spec.low_latency { Phase::Rows } else { Phase::Counts }
+    }
+
+    /// Queues the arrival of a round, unless that has been done.
+    fn receive(&mut self, round: usize) -> Result<()> {
+        let (stream, Progress { outgoing, rounds, received, .. }) = (self.stream, self.progress);
+        if round < received {
+            return Ok(());
+        }
+        self.progress.received += 1;
+        // SAFETY: the round before this one has been sent back.
+        self.attempt(Phase::Rows, |exchange| unsafe {
+            if exchange.geometry.spec.low_latency {
+                exchange.collect(stream, &outgoing, round)?;
+                return if rounds.is_none() { exchange.planned.record(stream) } else { Ok(()) };
+            } else if round > 0 {
+                exchange.send(stream, &outgoing, round)?;
+            }
+            exchange.receive(stream, round)
+        })
     }
 
     fn ask_rounds(&mut self) -> Result<usize> {
-        if let Some(rounds) = self.rounds {
+        if let Some(rounds) = self.progress.rounds {
             return Ok(rounds);
         }
-        self.attempt(Phase::Counts, |exchange| exchange.planned.wait())?;
+        let phase = self.first_phase();
+        if phase == Phase::Rows {
+            // The counts come with the rows.
+            self.receive(0)?;
+        }
+        self.attempt(phase, |exchange| exchange.planned.wait())?;
         self.exchange().failure()?;
         let rounds = self.exchange().rounds();
-        self.rounds = Some(rounds);
+        self.progress.rounds = Some(rounds);
         if rounds == 0 {
             self.exchange().check()?;
         }
@@ -182,13 +244,20 @@ impl Drop for Step<'_> {
         if !self.exchange.as_ref().is_some_and(|exchange| exchange.is_mid_step) {
             return;
         }
-        // The next counts tell the peers all that our last wait would have.
-        if self.taken == self.returned && self.ask_rounds().is_ok_and(|all| all == self.returned) {
+        let (stream, Progress { taken, returned, .. }) = (self.stream, self.progress);
+        if taken == returned && self.ask_rounds().is_ok_and(|all| all == returned) {
+            // A swap of counts would tell the peers all that our last wait does. Without one, our
+            // next rows must not arrive while they still read these.
+            if returned > 0 && self.first_phase() == Phase::Rows {
+                // SAFETY: every round has been sent back.
+                let _ = self.attempt(Phase::Returns, |exchange| unsafe {
+                    exchange.await_answers(stream, returned - 1)
+                });
+            }
             return self.finish();
         }
-        let phase = if self.taken > self.returned { Phase::Returns } else { Phase::Rows };
-        let stream = self.stream;
-        match self.rounds {
+        let phase = if taken > returned { Phase::Returns } else { Phase::Rows };
+        match self.progress.rounds {
             Some(0) => self.finish(),
             _ => abandon_unfinished(self.exchange(), stream, phase),
         }

@@ -106,13 +106,18 @@ impl Backoff {
         self.waited = self.start.elapsed();
     }
 
-    /// Whether the waiter should give up, by [`interrupt::allow`](crate::interrupt::allow).
-    pub fn is_interrupted(&mut self) -> bool {
+    /// Whether it is time again for questions that cost too much to ask at every pause.
+    pub fn is_question_due(&mut self) -> bool {
         let is_due = self.waited >= self.next_question;
         if is_due {
             self.next_question = self.waited + Self::BETWEEN_QUESTIONS;
         }
-        is_due && crate::interrupt::is_requested()
+        is_due
+    }
+
+    /// Whether the waiter should give up, by [`interrupt::allow`](crate::interrupt::allow).
+    pub fn is_interrupted(&mut self) -> bool {
+        self.is_question_due() && crate::interrupt::is_requested()
     }
 
     /// The time from the start to the end of the last pause.

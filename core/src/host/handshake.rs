@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use super::Table;
 use super::flags::{self, Backoff};
 use super::record::Entry;
+use super::shared::Presence;
 use super::shares::share_rows;
 use crate::ops::{
     Address, BUCKET_BYTES, Buckets, Capacities, Cursor, Delivery, Handshake, LayerTables,
@@ -84,7 +85,7 @@ impl<'a> Rank<'a> {
     }
 
     pub fn handshake(&mut self, call: &Handshake) {
-        let is_counts = call.phase == Phase::Counts;
+        let is_counts = call.opens;
         let is_live = self.state.failure == 0;
         let meets = is_live
             && self.setup.delivery == Delivery::Direct
@@ -93,12 +94,8 @@ impl<'a> Rank<'a> {
             self.fail(flags::failure(culprit, call.phase));
         }
         if call.signals && meets {
-            if is_counts {
-                self.state.steps = self.state.steps.wrapping_add(1);
-                self.post_counts();
-            }
-            self.state.epoch += 1;
-            self.signal(self.state.epoch);
+            self.post_counts();
+            self.signal_next();
         }
         if call.waits
             && meets
@@ -121,13 +118,33 @@ impl<'a> Rank<'a> {
         }
     }
 
+    /// Whether the exchange has failed.
+    pub fn has_failed(&self) -> bool {
+        self.state.failure != 0
+    }
+
+    /// Tells the peers that all our writes so far are theirs to read.
+    pub fn signal_next(&mut self) {
+        self.state.epoch += 1;
+        self.signal(self.state.epoch);
+    }
+
+    /// The same for the rows of a round, unless it is unused or a collective carries them.
+    pub fn signal_round(&mut self, round: usize) {
+        if self.setup.delivery == Delivery::Direct && round < self.state.rounds as usize {
+            self.signal_next();
+        }
+    }
+
     /// Where a rank's counts for this step lie in a table.
     fn counts_of(&self, table: Address, rank: usize) -> Address {
         let half = self.state.steps as usize % 2 * self.setup.ranks;
         table.offset((half + rank) * self.setup.buckets.count_words * 4)
     }
 
-    fn post_counts(&self) {
+    /// Begins a step.
+    pub fn post_counts(&mut self) {
+        self.state.steps = self.state.steps.wrapping_add(1);
         let RankSetup { rank, buckets, sent, .. } = *self.setup;
         let (count_words, sent_counts) = (buckets.count_words, sent.counts);
         for peer in self.peers {
@@ -147,17 +164,25 @@ impl<'a> Rank<'a> {
     fn wait(&self, phase: Phase) -> Result<(), u64> {
         // SAFETY: as in `signal`.
         let ours = unsafe { self.setup.signals.flags.slice::<AtomicU64>(self.setup.ranks) };
-        let (mut backoff, mut is_interrupted) = (None, false);
-        flags::wait(ours, self.state.epoch, phase, |late| {
+        // SAFETY: there is one for each rank, and they never change.
+        let presences = unsafe { self.setup.presences.slice::<Presence>(self.setup.ranks) };
+        let (epoch, mut backoff, mut culprit) = (self.state.epoch, None, None);
+        // A peer may signal just before it exits, so its flag is read again afterwards.
+        let is_lost =
+            |peer: usize| presences[peer].is_gone() && ours[peer].load(Ordering::Acquire) < epoch;
+        flags::wait(ours, epoch, phase, |late| {
             let backoff = backoff.get_or_insert_with(Backoff::start);
-            let ticks = backoff.pause().as_nanos() as u64;
+            let (ticks, asks) = (backoff.pause().as_nanos() as u64, backoff.is_question_due());
             for peer in late {
                 self.report[report::WAITS + peer].fetch_add(ticks, Ordering::Relaxed);
+                culprit = culprit.or_else(|| (asks && is_lost(peer)).then_some(peer));
             }
-            is_interrupted = backoff.is_interrupted();
-            !is_interrupted && backoff.waited() < self.setup.deadline
+            if asks && crate::interrupt::is_requested() {
+                culprit = Some(self.setup.rank);
+            }
+            culprit.is_none() && backoff.waited() < self.setup.deadline
         })
-        .map_err(|told| if is_interrupted { flags::failure(self.setup.rank, phase) } else { told })
+        .map_err(|told| culprit.map_or(told, |culprit| flags::failure(culprit, phase)))
     }
 
     fn fail(&mut self, failure: u64) {
@@ -168,18 +193,17 @@ impl<'a> Rank<'a> {
         }
     }
 
-    /// What a rank has posted for this step. It may be read once the counts have been waited for.
-    fn posted(&self, rank: usize) -> &'a [u32] {
-        // SAFETY: every peer has written this half, and leaves it until we signal twice more.
-        unsafe {
-            self.counts_of(self.setup.signals.all_counts, rank)
-                .slice(self.setup.buckets.count_words)
-        }
+    /// What all ranks have posted for this step. It may be read once the counts have been waited for.
+    pub fn all_posted(&self) -> &'a [u32] {
+        let words = self.setup.ranks * self.setup.buckets.count_words;
+        // SAFETY: every peer has written this half, and leaves it until we have begun another step.
+        unsafe { self.counts_of(self.setup.signals.all_counts, 0).slice(words) }
     }
 
     fn misplaced_rank(&self) -> Option<usize> {
         let first = self.setup.buckets.counted + stamp::FINGERPRINT;
-        let fingerprint = |rank| self.posted(rank).get(first..first + 2);
+        let (posted, words) = (self.all_posted(), self.setup.buckets.count_words);
+        let fingerprint = |rank: usize| posted[rank * words..][..words].get(first..first + 2);
         let expected = fingerprint(0)?;
         (1..self.setup.ranks).find(|&rank| fingerprint(rank) != Some(expected))
     }
@@ -188,10 +212,19 @@ impl<'a> Rank<'a> {
     fn number_rows(&mut self, layer: &LayerTables) {
         let RankSetup { rank, ranks, buckets, .. } = *self.setup;
         let Buckets { count: buckets, counted, count_words, are_slots: shares_rows, .. } = buckets;
-        // SAFETY: as in `posted`.
-        let counts = unsafe {
-            self.counts_of(self.setup.signals.all_counts, 0).slice::<u32>(ranks * count_words)
-        };
+        let counts = self.all_posted();
+        if let Some(earlier) = self.setup.plan.earlier {
+            let own = self.setup.buckets.owners.of(rank);
+            // SAFETY: the table is ours, and this long.
+            let earlier = unsafe { earlier.slice_mut::<u32>(ranks * own.len()) };
+            for (local, bucket) in own.clone().enumerate() {
+                let mut rows = 0_u32;
+                for source in 0..ranks {
+                    earlier[source * own.len() + local] = rows;
+                    rows = rows.wrapping_add(counts[source * count_words + bucket]);
+                }
+            }
+        }
         let Some(replicas) = layer.replicas.filter(|_| shares_rows) else {
             for (bucket, plan) in self.plans.iter_mut().enumerate() {
                 let sum = |sources: std::ops::Range<usize>| {
@@ -235,12 +268,13 @@ impl<'a> Rank<'a> {
                 && let Some(mut entry) = Entry::begin(record, layer.tokens, setup.slots)
             {
                 self.state.first_token = entry.first_token;
+                let rows = match &*self.slot_counts {
+                    [] => setup.sent.counts.slice(setup.buckets.counted),
+                    apart => apart,
+                };
                 match &layer.replicas {
-                    Some(table) => {
-                        entry.add_slots(&Table::of(table), record.experts, 0, self.slot_counts)
-                    }
-                    None if setup.form.by_token => entry.add(0, self.slot_counts),
-                    None => entry.add(0, setup.sent.counts.slice(setup.buckets.counted)),
+                    Some(table) => entry.add_slots(&Table::of(table), record.experts, 0, rows),
+                    None => entry.add(0, rows),
                 }
             }
         }

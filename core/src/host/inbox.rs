@@ -3,29 +3,35 @@
 //! The unsafe functions have the contract of [`crate::ops`].
 
 use super::handshake::Rank;
-use super::send::{MAX_SLOTS, NONE};
+use super::low_latency::Numbering;
+use super::send::{MAX_SLOTS, NONE, peer_row};
 use super::{HostRows, Mover};
 use crate::Arrangement;
-use crate::ops::{Address, Matrix, Peer, RankSetup, header};
+use crate::ops::{Address, Peer, RankSetup, header};
 use crate::reference::Cells;
 
 /// A record that has arrived.
-struct Record<'a> {
+pub(super) struct Record<'a> {
     index: usize,
-    words: &'a [u32],
-    targets: &'a [u32],
+    pub words: &'a [u32],
+    pub targets: &'a [u32],
     weights: &'a [u32],
+    numbering: Option<&'a Numbering<'a>>,
 }
 
 impl Record<'_> {
-    /// Its rows of the layout, each with its weight.
-    fn rows(&self, setup: &RankSetup) -> impl Iterator<Item = (usize, f32)> {
-        let rows = if setup.form.by_token { &self.words[header::ROW..][..1] } else { self.targets };
-        let limit = setup.received.input.rows;
-        let weighted = rows.iter().zip(self.weights);
-        weighted
-            .map(|(&row, &bits)| (row as usize, f32::from_bits(bits)))
-            .filter(move |r| r.0 < limit)
+    /// Its rows of this round's layout, each with its slot and its weight.
+    fn rows(&self, setup: &RankSetup) -> impl Iterator<Item = (usize, usize, f32)> {
+        let slots = (0..setup.slots).filter(|&slot| self.targets[slot] != NONE);
+        slots.take(if setup.form.by_token { 1 } else { MAX_SLOTS }).filter_map(move |slot| {
+            let row = match self.numbering {
+                Some(numbering) => numbering.row(self, slot)?,
+                None if setup.form.by_token => self.words[header::ROW],
+                None => self.targets[slot],
+            } as usize;
+            (row < setup.received.input.rows)
+                .then(|| (slot, row, f32::from_bits(self.weights[slot])))
+        })
     }
 }
 
@@ -38,15 +44,22 @@ unsafe fn for_each_record(
 ) {
     // SAFETY: the caller's promise.
     let live = unsafe { Rank::of(setup) }.state.live as usize;
-    let records = if live == 0 { 0 } else { arrived.unwrap_or(live).min(setup.inbox.headers.rows) };
+    if live == 0 {
+        return;
+    }
+    // SAFETY: the caller's promise, and rows are live only once the counts have been waited for.
+    let numbering = unsafe { Numbering::of(setup) };
+    let numbering = numbering.as_ref();
+    let records = numbering.map(Numbering::records).or(arrived).unwrap_or(live);
+    let records = records.min(setup.inbox.headers.rows);
     rows.share(records, setup.inbox.rows.row_bytes(), &|indices, mover| {
-        for index in indices {
+        for index in indices.filter(|&index| numbering.is_none_or(|it| it.was_sent(index))) {
             // SAFETY: the header is in the inbox, which no peer writes until we next signal.
             let words =
                 unsafe { setup.inbox.headers.row(index).slice::<u32>(setup.inbox.headers.cols) };
             let (targets, weights) = words[header::TARGETS..].split_at(setup.slots);
             if (words[header::SOURCE] as usize) < setup.ranks {
-                visit(Record { index, words, targets, weights }, mover);
+                visit(Record { index, words, targets, weights, numbering }, mover);
             }
         }
     });
@@ -59,11 +72,19 @@ pub(super) unsafe fn receive(rows: &impl HostRows, setup: &RankSetup, arrived: O
         write_index(setup);
         for_each_record(rows, setup, arrived, |record, mover| {
             let (mut to, mut copies) = ([Address(0); MAX_SLOTS], 0);
-            for (row, weight) in record.rows(setup) {
+            let lands = setup.form.lands_in_layout;
+            let place = if lands { record.words[header::ROW] as usize } else { record.index };
+            if place >= setup.inbox.rows.rows {
+                return;
+            }
+            // The row where the token has landed comes last, since weighing overwrites it.
+            let is_source = |&(_, row, _): &(usize, usize, f32)| lands && row == place;
+            let copies_first = record.rows(setup).filter(|row| !is_source(row));
+            for (_, row, weight) in copies_first.chain(record.rows(setup).take(lands.into())) {
                 if setup.form.by_token {
                     let ours = |table: Address| table.offset(4 * row * slots).slice_mut(slots);
                     ours(received.experts).copy_from_slice(record.targets);
-                    ours(received.weights).copy_from_slice(record.weights);
+                    ours(received.weights).copy_from_slice(&record.weights[..slots]);
                 } else {
                     received.weights.offset(4 * row).pointer::<f32>().write(weight);
                 }
@@ -76,18 +97,14 @@ pub(super) unsafe fn receive(rows: &impl HostRows, setup: &RankSetup, arrived: O
                 if setup.form.weighs_input {
                     let (from, to) = (Cells::of(setup.inbox.rows), Cells::of(received.input));
                     for col in 0..to.cols() {
-                        to.set_float(row, col, from.float(record.index, col) * weight);
+                        to.set_float(row, col, from.float(place, col) * weight);
                     }
-                } else {
+                } else if !lands || row != place {
                     to[copies] = received.input.row(row);
                     copies += 1;
                 }
             }
-            mover.copy_row(
-                setup.inbox.rows.row(record.index),
-                &to[..copies],
-                setup.inbox.rows.row_bytes(),
-            );
+            mover.copy_row(setup.inbox.rows.row(place), &to[..copies], setup.inbox.rows.row_bytes());
         });
     }
 }
@@ -140,24 +157,25 @@ pub(super) unsafe fn send_back(rows: &impl HostRows, setup: &RankSetup, arrived:
             let home = |index: usize| {
                 let row =
                     record.words[header::HOME].wrapping_sub(peer.first_return) as usize + index;
-                let returns = Matrix { address: Address(peer.returns), ..setup.inbox.returns };
-                (row < peer.return_rows as usize).then(|| returns.row(row))
+                (row < peer.return_rows as usize)
+                    .then(|| peer_row(peer.returns, setup.inbox.returns, row))
             };
+            // At low latency a token has a return row for each slot, and a sum takes its first term's.
+            let mut rows = record.rows(setup).enumerate().map(|(index, (slot, row, weight))| {
+                (if record.numbering.is_some() { slot } else { index }, output.row(row), weight)
+            }).peekable();
+            if !setup.form.reduces || setup.form.by_token {
+                return rows.for_each(|(index, from, _)| {
+                    mover.copy_row(from, home(index).as_slice(), output.row_bytes());
+                });
+            }
+            let Some(to) = rows.peek().and_then(|first| home(first.0)) else { return };
             let (mut terms, mut count) = ([(0.0, Address(0)); MAX_SLOTS], 0);
-            for (row, weight) in record.rows(setup) {
-                terms[count] =
-                    (if setup.form.weights_applied { 1.0 } else { weight }, output.row(row));
+            for (_, from, weight) in rows {
+                terms[count] = (if setup.form.weights_applied { 1.0 } else { weight }, from);
                 count += 1;
             }
-            if setup.form.reduces && !setup.form.by_token {
-                if let Some(to) = home(0) {
-                    mover.sum_rows(&terms[..count], to, output.dtype, output.cols);
-                }
-                return;
-            }
-            for (index, &(_, from)) in terms[..count].iter().enumerate() {
-                mover.copy_row(from, home(index).as_slice(), output.row_bytes());
-            }
+            mover.sum_rows(&terms[..count], to, output.dtype, output.cols);
         });
     }
 }

@@ -3,6 +3,7 @@
 pub mod flags;
 mod handshake;
 mod inbox;
+mod low_latency;
 mod record;
 mod replicas;
 mod rows;

@@ -52,6 +52,18 @@ impl<'a> Table<'a> {
         self.own.contains(&slot).then(|| slot - self.own.start)
     }
 
+    pub(super) fn take_turn(&self) -> u32 {
+        self.header[stamp::TURN].fetch_add(1, Ordering::Relaxed)
+    }
+
+    /// Writes what other ranks check of the placement.
+    pub(super) fn stamp(&self, to: &mut [u32], turn: u32) {
+        for word in [stamp::FINGERPRINT, stamp::FINGERPRINT + 1] {
+            to[word] = self.header[word].load(Ordering::Relaxed);
+        }
+        to[stamp::TURN] = turn;
+    }
+
     pub(super) fn next_turn(&self) -> u32 {
         self.header[stamp::TURN].load(Ordering::Relaxed)
     }
@@ -66,13 +78,9 @@ impl<'a> Table<'a> {
 pub unsafe fn take_turn<'a>(call: &SortCall) -> Option<(Table<'a>, u32)> {
     // SAFETY: the caller's promise.
     let table = unsafe { Table::of(call.replicas.as_ref()?) };
-    let turn = table.header[stamp::TURN].fetch_add(1, Ordering::Relaxed);
+    let turn = table.take_turn();
     let Some(to) = call.stamp else { return Some((table, turn)) };
     // SAFETY: the caller's promise.
-    let to = unsafe { to.slice_mut::<u32>(stamp::WORDS) };
-    for word in [stamp::FINGERPRINT, stamp::FINGERPRINT + 1] {
-        to[word] = table.header[word].load(Ordering::Relaxed);
-    }
-    to[stamp::TURN] = turn;
+    table.stamp(unsafe { to.slice_mut(stamp::WORDS) }, turn);
     None
 }

@@ -9,18 +9,23 @@ use super::{HostRows, Mover, Table};
 use crate::Faults;
 use crate::limits::{MAX_SHARED_EXPERTS, MAX_TOP_K};
 use crate::ops::{
-    Address, Cursor, Delivery, Matrix, Peer, RankSetup, RanksCall, SendCall, header, stamp,
+    Address, Cursor, Delivery, Matrix, Peer, RankSetup, RanksCall, Tokens, header, stamp,
 };
 use crate::reference::{Target, Targets};
 
 pub(super) const MAX_SLOTS: usize = MAX_TOP_K + MAX_SHARED_EXPERTS;
 pub(super) const NONE: u32 = u32::MAX;
 
-fn expert_of(targets: &Targets, token: usize, slot: usize, faults: &mut Faults) -> Option<usize> {
+pub(super) fn expert_of(targets: &Targets, token: usize, slot: usize, faults: &mut Faults) -> Option<usize> {
     match targets.get(token, slot, faults) {
         Target::Expert { global, .. } => Some(global),
         _ => None,
     }
+}
+
+/// A row of a peer's matrix that is laid out like ours.
+pub(super) fn peer_row(address: u64, like: Matrix, row: usize) -> Address {
+    Matrix { address: Address(address), ..like }.row(row)
 }
 
 fn own_turn(setup: &RankSetup) -> *mut u32 {
@@ -74,7 +79,8 @@ struct Trip {
 
 struct Sender<'a> {
     setup: &'a RankSetup,
-    call: &'a SendCall,
+    call: &'a Tokens,
+    round: usize,
     plans: &'a [Plan],
     peers: &'a [Peer],
     targets: Targets,
@@ -86,10 +92,10 @@ struct Sender<'a> {
     slot_counts: &'a [u32],
 }
 
-pub(super) unsafe fn send(rows: &impl HostRows, setup: &RankSetup, call: &SendCall) {
+pub(super) unsafe fn send(rows: &impl HostRows, setup: &RankSetup, round: usize, call: &Tokens) {
     // SAFETY: the caller's promise.
     let Rank { state, plans, peers, sent_offsets, slot_counts, .. } = unsafe { Rank::of(setup) };
-    if call.round >= state.rounds as usize {
+    if round >= state.rounds as usize || call.rows.rows == 0 {
         return;
     }
     let count = call.assignments.ids.elements();
@@ -107,6 +113,7 @@ pub(super) unsafe fn send(rows: &impl HostRows, setup: &RankSetup, call: &SendCa
     let sender = Sender {
         setup,
         call,
+        round,
         plans,
         peers,
         targets,
@@ -119,7 +126,7 @@ pub(super) unsafe fn send(rows: &impl HostRows, setup: &RankSetup, call: &SendCa
     if let Some(record) = call
         .layer
         .record
-        .filter(|it| call.round == 0 && state.first_token < it.token_capacity as u64)
+        .filter(|it| round == 0 && state.first_token < it.token_capacity as u64)
     {
         let slot_of = |index, expert| sender.slot_of(index, expert);
         for token in 0..call.rows.rows {
@@ -197,7 +204,7 @@ impl Sender<'_> {
         // SAFETY: these words are this token's alone.
         let returned =
             unsafe { setup.sent.returned.offset(4 * token * setup.slots).slice_mut(setup.slots) };
-        if call.round == 0 {
+        if self.round == 0 {
             returned.fill(NONE);
         }
 
@@ -208,7 +215,7 @@ impl Sender<'_> {
             let (first, before) = (record[0], returns_before);
             let returns = if setup.form.reduces { 1 } else { record.len() };
             returns_before += returns;
-            if first.round != call.round {
+            if first.round != self.round {
                 continue;
             }
             let (place, home, return_row) = match setup.delivery {
@@ -224,12 +231,14 @@ impl Sender<'_> {
                 returned[slot] = return_row + index as u32;
             }
             // SAFETY: the caller's promise.
-            if unsafe { self.write_headers(token, record, place, home) } {
+            if unsafe { self.write_headers(token, record, place, home) }
+                && (!setup.form.lands_in_layout || (first.row as usize) < setup.inbox.rows.rows)
+            {
                 let (peer, place) = (&self.peers[first.rank], place as usize);
-                let at =
-                    |address, like: Matrix| Matrix { address: Address(address), ..like }.row(place);
-                to[copies] = at(peer.rows, setup.inbox.rows);
-                scales_to[copies] = at(peer.scales, setup.inbox.scales.unwrap_or(setup.inbox.rows));
+                let row = if setup.form.lands_in_layout { first.row as usize } else { place };
+                to[copies] = peer_row(peer.rows, setup.inbox.rows, row);
+                scales_to[copies] =
+                    peer_row(peer.scales, setup.inbox.scales.unwrap_or(setup.inbox.rows), place);
                 copies += 1;
             }
         }

@@ -50,6 +50,27 @@ pub unsafe fn release(address: Address) -> Result<()> {
     mapping.map(drop).ok_or_else(|| Error::invalid("address", "is not of shared memory"))
 }
 
+/// Where the process of a rank shows that it still holds its memory. The default is never gone.
+#[derive(Clone, Copy, Debug, Default, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(transparent)]
+pub struct Presence([u64; 3]);
+
+impl Presence {
+    /// That of the owner who began `handle` with a lease.
+    pub(crate) fn of(handle: &[u8]) -> Result<Self> {
+        let words = handle
+            .first_chunk::<24>()
+            .ok_or_else(|| Error::invalid("addresses", "hold a handle that is cut short"))?;
+        Ok(Self(bytemuck::cast(*words)))
+    }
+
+    /// Whether the process has ended, or has dropped the memory. A lock would not tell, since a
+    /// forked child keeps its parent's.
+    pub(crate) fn is_gone(self) -> bool {
+        self.0 != [0; 3] && system::is_closed(self.0)
+    }
+}
+
 /// Tells a process whether others still use what it shared. They hold a lock on an empty file,
 /// which the kernel releases if they exit.
 #[derive(Debug)]
@@ -65,10 +86,8 @@ impl Lease {
 
     /// A user's end, and the rest of the handle.
     pub fn take(handle: &[u8]) -> Result<(Self, &[u8])> {
-        let (words, rest) = handle
-            .split_first_chunk::<24>()
-            .ok_or_else(|| Error::invalid("addresses", "hold a handle that is cut short"))?;
-        let open = || system::open(bytemuck::cast(*words), 0);
+        let (Presence(words), rest) = (Presence::of(handle)?, &handle[size_of::<Presence>()..]);
+        let open = || system::open(words, 0);
         let locked = open().and_then(|file| {
             file.try_lock_shared()?;
             // The owner may have ended the lease and gone in between.
@@ -134,6 +153,17 @@ mod system {
         }
         Ok(file)
     }
+
+    pub fn is_closed([process, descriptor, inode]: Handle) -> bool {
+        match std::fs::metadata(format!("/proc/{process}/fd/{descriptor}")) {
+            Ok(found) => found.ino() != inode,
+            // Only root may look into a process that has exited and awaits its parent. It has no pages.
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+                std::fs::read(format!("/proc/{process}/statm")).is_ok_and(|it| it.starts_with(b"0 "))
+            }
+            Err(error) => error.kind() == io::ErrorKind::NotFound,
+        }
+    }
 }
 
 #[cfg(not(target_os = "linux"))]
@@ -151,5 +181,9 @@ mod system {
 
     pub fn open(_: [u64; 3], _: usize) -> io::Result<File> {
         Err(unsupported())
+    }
+
+    pub fn is_closed(_: [u64; 3]) -> bool {
+        false
     }
 }

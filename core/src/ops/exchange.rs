@@ -1,4 +1,4 @@
-//! The all-to-all, as four operations. `docs/exchange.md` explains the protocol.
+//! The all-to-all. `docs/exchange.md` explains the protocol.
 //!
 //! A *bucket* is what rows are numbered by: an expert's slot, or a rank if rows arrive by token.
 //! Without a placement each expert is a slot. A *record* is one token on its way to one rank in one
@@ -8,13 +8,19 @@ use std::ops::Range;
 use std::time::Duration;
 
 use super::record::RecordCall;
-use super::{Address, Assignments, Matrix, RawStream, ReplicaTable};
+use super::{Address, Assignments, CombineCall, Matrix, PermuteCall, RawStream, ReplicaTable};
 use crate::{Layout, Phase, Result};
 
 /// Dispatch and return between ranks.
+///
+/// An operation that takes a handshake, `before`, makes it first and in the same launch. One that
+/// writes peers' memory ends by signalling them.
 pub trait AllToAll {
     /// Ticks a second of the waits in a report.
     fn ticks_per_second(&self) -> u64;
+
+    /// Whether memory that peers write is as fast as any other, so that experts can work in it.
+    fn caches_peer_memory(&self) -> bool;
 
     /// Writes to `returned` each slot's rank if it is its token's first there, else −1. While the
     /// recorder is on, it also adds to `slot_counts`.
@@ -33,16 +39,23 @@ pub trait AllToAll {
         call: &Handshake,
     ) -> Result<()>;
 
-    /// Writes the records of one round, for at least one token.
-    unsafe fn send(&self, stream: RawStream, setup: &RankSetup, call: &SendCall) -> Result<()>;
+    /// Writes the records of one round.
+    unsafe fn send(
+        &self,
+        stream: RawStream,
+        setup: &RankSetup,
+        before: Option<&Handshake>,
+        call: &SendCall,
+    ) -> Result<()>;
 
-    /// Copies the records that have arrived into the layout, and writes its index.
+    /// Completes the layout from the records that have arrived, and writes its index.
     ///
     /// `records` counts holes too. With direct delivery it is `None`, since only the device knows.
     unsafe fn receive(
         &self,
         stream: RawStream,
         setup: &RankSetup,
+        before: Option<&Handshake>,
         records: Option<usize>,
     ) -> Result<()>;
 
@@ -51,8 +64,40 @@ pub trait AllToAll {
         &self,
         stream: RawStream,
         setup: &RankSetup,
+        round: usize,
         records: Option<usize>,
     ) -> Result<()>;
+
+    /// Sums the rows that have come back. There may be no tokens.
+    unsafe fn combine_returns(
+        &self,
+        stream: RawStream,
+        setup: &RankSetup,
+        before: Option<&Handshake>,
+        call: &CombineCall,
+    ) -> Result<()>;
+}
+
+/// The protocol in which rows leave with the counts. It ends with [`AllToAll::combine_returns`].
+///
+/// Token t of rank s is record t · W + s of every inbox. The sender numbers its rows within each
+/// bucket, and the receiver turns numbers into rows of its layout, for as many rounds as it takes.
+pub trait LowLatency {
+    /// Counts, and writes all records and the counts to the peers.
+    unsafe fn post(&self, stream: RawStream, setup: &RankSetup, call: &PostCall) -> Result<()>;
+
+    /// Copies the rows of the planned round from the inbox to the layout, and writes its index. In
+    /// round 0 it also records the ids, and lists where our partial sums will come back.
+    unsafe fn collect(
+        &self,
+        stream: RawStream,
+        setup: &RankSetup,
+        before: Option<&Handshake>,
+        call: &CollectCall,
+    ) -> Result<()>;
+
+    /// Writes that round's outputs to their sources. Only the step's last round signals.
+    unsafe fn answer(&self, stream: RawStream, setup: &RankSetup, round: usize) -> Result<()>;
 }
 
 /// Items shared among ranks in runs, as evenly as they go. The first ranks take one more.
@@ -100,6 +145,9 @@ pub enum Delivery {
 ///
 /// A target is a row of the layout, or a local expert id if rows arrive by token; it is −1, with
 /// weight 0, for a slot that is not this record's.
+///
+/// At low latency every target is a local expert id. S more words then hold each row's number among
+/// its source's rows of the bucket; by token, [`ROW`](header::ROW) does.
 pub mod header {
     /// The sending rank, or −1 for a hole.
     pub const SOURCE: usize = 0;
@@ -131,6 +179,8 @@ pub const FAILED: u64 = 1 << 63;
 pub const MISPLACED: u64 = 3;
 /// Bytes that a backend has for its own state, zero at first.
 pub const STATE_BYTES: usize = 64;
+/// Bytes by which the blocks of a launch meet, zero at first.
+pub const GATE_BYTES: usize = 16;
 /// Bytes that a backend has for each bucket's plan.
 pub const BUCKET_BYTES: usize = 20;
 
@@ -186,6 +236,8 @@ pub struct RankSetup {
     pub deadline: Duration,
     /// A [`Peer`] for each rank. The table is ours, so it is trusted.
     pub peers: Address,
+    /// A [`Presence`](crate::host::shared::Presence) for each rank, which only a host can check.
+    pub presences: Address,
     /// What the experts see.
     pub received: Received,
     /// What rows are numbered by.
@@ -213,7 +265,8 @@ pub struct Buckets {
     pub count: usize,
     /// C, what the local sort counts by: experts, or ranks if rows arrive by token.
     pub counted: usize,
-    /// Words that a rank posts: its counts, and with a placement its [`stamp`](super::stamp).
+    /// Words that a rank posts: its counts, with a placement its [`stamp`](super::stamp), and at low
+    /// latency the number of its tokens.
     pub count_words: usize,
     /// Whether the buckets are slots, among which each expert's rows are shared.
     pub are_slots: bool,
@@ -224,6 +277,8 @@ pub struct Buckets {
 pub struct RowForm {
     /// Whether a record is one row here, instead of one for each of its slots.
     pub by_token: bool,
+    /// Whether the sender writes a record's first row into the layout, which is then the inbox's rows.
+    pub lands_in_layout: bool,
     /// Whether a record has one return row, instead of one for each of its slots.
     pub reduces: bool,
     /// Whether rows are multiplied by their weights as they are received.
@@ -269,6 +324,8 @@ pub struct Signals {
 pub struct PlanTables {
     /// [`STATE_BYTES`].
     pub state: Address,
+    /// [`GATE_BYTES`].
+    pub gate: Address,
     /// [`BUCKET_BYTES`] for each bucket.
     pub buckets: Address,
     /// A [`Cursor`] for each rank.
@@ -277,6 +334,8 @@ pub struct PlanTables {
     pub sizes: Address,
     /// Their first rows, and then the padded total.
     pub starts: Address,
+    /// Only at low latency. [W, this rank's buckets]: a bucket's rows from the ranks before each.
+    pub earlier: Option<Address>,
 }
 
 /// Our own rows of the current step.
@@ -290,8 +349,10 @@ pub struct SentTables {
     pub slot_counts: Address,
     /// [B + 1]: our rows for the buckets before each.
     pub bucket_offsets: Address,
-    /// [T, S], from the local sort.
+    /// [T, S], from the local sort. At low latency they count from each bucket's start.
     pub positions: Address,
+    /// Only at low latency. [T, S]: each assignment's expert slot, or −1.
+    pub slots: Option<Address>,
     /// [T, S]: the return row that the final sum takes for each slot, or −1.
     pub returned: Address,
 }
@@ -299,7 +360,7 @@ pub struct SentTables {
 /// Records, and the rows that answer them.
 #[derive(Clone, Copy, Debug)]
 pub struct Mailbox {
-    /// The records' headers: u32 [records, 3 + 2·S].
+    /// The records' headers: u32 [records, 3 + 2·S], or 3 + 3·S at low latency.
     pub headers: Matrix,
     /// Their rows.
     pub rows: Matrix,
@@ -367,7 +428,7 @@ pub struct RanksCall {
     pub status: Option<Address>,
 }
 
-/// One half of a meeting of all ranks, or both. In a round past the step's last, or after a
+/// A meeting of all ranks, and the planning after it. In a round past the step's last, or after a
 /// failure, nothing is signalled or awaited, and the round is planned as empty.
 #[derive(Clone, Copy, Debug)]
 pub struct Handshake {
@@ -375,9 +436,11 @@ pub struct Handshake {
     pub phase: Phase,
     /// The round; 0 for the counts.
     pub round: usize,
-    /// Advances the epoch and tells every peer, after posting the counts in that phase.
+    /// Whether it is the step's first, with which the counts arrive.
+    pub opens: bool,
+    /// Posts our counts, advances the epoch and tells every peer.
     pub signals: bool,
-    /// Waits for every peer. After the counts it plans the step.
+    /// Waits for every peer. If it opens the step, it then plans that.
     pub waits: bool,
     /// Plans this round, after the wait.
     pub plans: Option<usize>,
@@ -387,19 +450,50 @@ pub struct Handshake {
     pub layer: LayerTables,
 }
 
+/// A rank's tokens on their way out. There may be none.
+#[derive(Clone, Copy, Debug)]
+pub struct Tokens {
+    /// The step's layer.
+    pub layer: LayerTables,
+    /// The ids, with no map.
+    pub assignments: Assignments,
+    /// f32 [T, S].
+    pub weights: Address,
+    /// [T, columns], of the inbox's type unless they are quantised on the way.
+    pub rows: Matrix,
+    /// [T, n], if the inbox has scales and the rows are quantised already.
+    pub scales: Option<Matrix>,
+    /// The permute that would quantise `rows` in order. A backend need not write its outputs.
+    pub quantizer: Option<PermuteCall>,
+}
+
 /// Sending one round.
 #[derive(Clone, Copy, Debug)]
 pub struct SendCall {
     /// The round that was planned last.
     pub round: usize,
+    /// The tokens whose ids were counted.
+    pub tokens: Tokens,
+}
+
+/// Sending all tokens at once. Token t takes an expert's replica (t + rank + turn) mod R.
+#[derive(Clone, Copy, Debug)]
+pub struct PostCall {
+    /// What is sent.
+    pub tokens: Tokens,
+    /// Whether the last step's turn holds again, in place of the layer's next.
+    pub repeats: bool,
+    /// Where faults go.
+    pub status: Option<Address>,
+}
+
+/// Laying out one round.
+#[derive(Clone, Copy, Debug)]
+pub struct CollectCall {
+    /// The round that was planned last.
+    pub round: usize,
     /// The step's layer.
     pub layer: LayerTables,
-    /// The ids that were counted, with no map.
+    /// The ids that were posted.
     pub assignments: Assignments,
-    /// f32 [T, S].
-    pub weights: Address,
-    /// [T, columns], of the inbox's type.
-    pub rows: Matrix,
-    /// [T, n], if the inbox has scales.
-    pub scales: Option<Matrix>,
 }

@@ -32,7 +32,7 @@ use crate::Result;
 
 /// Everything that a backend offers.
 pub trait Operations:
-    Routing + Sorting + Permuting + Multiplying + AllToAll + Send + Sync + 'static
+    Routing + Sorting + Permuting + Multiplying + AllToAll + LowLatency + Send + Sync + 'static
 {
     /// Memory and streams.
     fn runtime(&self) -> &dyn Runtime;
@@ -72,6 +72,8 @@ pub enum KernelSet<'a> {
     TiledProjection,
     /// [`Multiplying::gated_mlp`]. A backend refuses a shape that it cannot run.
     GatedMlp(&'a MlpShape),
+    /// [`LowLatency`], and what it needs of the all-to-all.
+    LowLatency,
     /// The all-to-all.
     Exchange,
     /// [`Operations::mark`].
