@@ -197,7 +197,14 @@ inline u64 mark_ticks() {
     return u64(now[0]) * 1000000000 + u64(now[1]);
 }
 
+inline void await_stores() {}
 inline void fence_system() { __atomic_thread_fence(__ATOMIC_ACQ_REL); }
+// ThreadSanitizer does not follow fences, so here the addition itself orders.
+inline u32 arrive(u32* count, MO_SIM_SITE) {
+    if (sim::is_mutated(file, line)) return __atomic_fetch_add(count, 1, __ATOMIC_RELAXED);
+    fence_system();
+    return __atomic_fetch_add(count, 1, __ATOMIC_ACQ_REL);
+}
 inline void store_release(u64* at, u64 x, MO_SIM_SITE) {
     if (sim::is_mutated(file, line)) return __atomic_store_n(at, x, __ATOMIC_RELAXED);
     __atomic_store_n(at, x, __ATOMIC_RELEASE);

@@ -7,6 +7,7 @@ using Size = __SIZE_TYPE__;
 
 // Only the unit tests have it.
 __attribute__((weak)) void moeity_sim_access(const void* at, Size bytes, bool writes, const void* site);
+__attribute__((weak)) void moeity_sim_fence();
 
 // Weak, since each build of the kernels has a copy.
 #define MO_SIM_HOOK __attribute__((weak, disable_sanitizer_instrumentation))
@@ -49,7 +50,10 @@ MO_SIM_HOOK void* __tsan_memset(void* to, int byte, Size bytes) {
     return __builtin_memset(to, byte, bytes);
 }
 
-MO_SIM_HOOK void __tsan_atomic_thread_fence(int) { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
+MO_SIM_HOOK void __tsan_atomic_thread_fence(int) {
+    if (moeity_sim_fence) moeity_sim_fence();
+    __atomic_thread_fence(__ATOMIC_SEQ_CST);
+}
 MO_SIM_HOOK void __tsan_init() {}
 
 }  // extern "C"

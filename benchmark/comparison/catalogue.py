@@ -29,7 +29,8 @@ ON_CPU: Rows = {
 }
 # The tokens of each rank, and those of a small run.
 EXCHANGES = {"exchange-128": (128, 8), "exchange-2048": (2048, 32)}
-ON_RANKS = [*EXCHANGES, "scaling-exchange"]
+DECODING = {"exchange-1": (1, 1), "exchange-16": (16, 2)}
+ON_RANKS = [*DECODING, *EXCHANGES, "scaling-exchange"]
 ON_CARD: Rows = {
     "route-deepseek-16": partial(card.route, DEEPSEEK, 16, False, None),
     "route-deepseek-4096": partial(card.route, DEEPSEEK, 4096, False, None),
@@ -55,8 +56,11 @@ def choose(device: str, words: list[str]) -> list[str]:
 
 
 def _of_ranks(names: list[str], settings: Settings) -> list[Result]:
-    sizes = [settings.size(*EXCHANGES[name]) for name in names if name in EXCHANGES]
-    results = exchange.rows(sizes, settings)
+    def sizes(rows: dict[str, tuple[int, int]]) -> list[int]:
+        return [settings.size(*rows[name]) for name in names if name in rows]
+
+    results = exchange.decoding_rows(sizes(DECODING), settings)
+    results += exchange.rows(sizes(EXCHANGES), settings)
     return results + (scaling.of_exchange(settings) if "scaling-exchange" in names else [])
 
 

@@ -28,6 +28,9 @@ pub struct Args {
     /// Receive one row for each token, instead of one for each of its experts
     #[arg(long)]
     by_token: bool,
+    /// Use the protocol for decoding, whose inbox has room for all ranks' tokens
+    #[arg(long)]
+    low_latency: bool,
 }
 
 #[derive(Serialize)]
@@ -36,6 +39,7 @@ struct Report {
     peer_bytes: usize,
     workspace_bytes: usize,
     expert_row_bytes: usize,
+    uncached_only_bytes: usize,
     capacity: usize,
     worst_case_rounds: usize,
 }
@@ -51,12 +55,14 @@ pub fn execute(args: &Args, output: Output) -> Result<()> {
     let spec =
         ExchangeSpec::new(&config.spec, args.ranks, args.tokens, config.row_width()?, DType::BF16);
     let spec = args.capacity.into_iter().fold(spec, ExchangeSpec::capacity);
+    let spec = if args.low_latency { spec.low_latency() } else { spec };
     let size = if args.by_token { spec.by_token() } else { spec }.size()?;
     output.print(&Report {
         total_bytes: size.total_bytes,
         peer_bytes: size.peer_bytes,
         workspace_bytes: size.workspace_bytes,
         expert_row_bytes: size.expert_row_bytes,
+        uncached_only_bytes: size.uncached_only_bytes,
         capacity: size.capacity,
         worst_case_rounds: size.worst_case_rounds,
     })
@@ -71,6 +77,10 @@ impl fmt::Display for Report {
             ("total for one rank", self.total_bytes),
         ] {
             writeln!(f, "{name:<20} {:>10.1} MiB", bytes as f64 / f64::from(1 << 20))?;
+        }
+        if self.uncached_only_bytes > 0 {
+            let spared = self.uncached_only_bytes as f64 / f64::from(1 << 20);
+            writeln!(f, "NVIDIA GPUs and CPUs need {spared:.1} MiB less")?;
         }
         writeln!(f, "capacity: {} rows; rounds at worst: {}", self.capacity, self.worst_case_rounds)
     }

@@ -46,16 +46,54 @@ impl<const ORDERED: bool> Rank<'_, ORDERED> {
         phase: Phase,
         cell: impl Fn(&Arena<ORDERED>) -> &UnsafeCell<u64>,
     ) -> Result<(), u64> {
-        self.epoch += 1;
+        self.write(&cell);
+        self.signal();
+        self.wait(phase)?;
+        self.read(&cell);
+        Ok(())
+    }
+
+    /// Writes the epoch that the next signal will have.
+    fn write(&self, cell: impl Fn(&Arena<ORDERED>) -> &UnsafeCell<u64>) {
         // SAFETY: loom checks that no access races with another.
-        cell(self.theirs).with_mut(|at| unsafe { *at = self.epoch });
+        cell(self.theirs).with_mut(|at| unsafe { *at = self.epoch + 1 });
+    }
+
+    fn read(&self, cell: impl Fn(&Arena<ORDERED>) -> &UnsafeCell<u64>) {
+        // SAFETY: as in `write`.
+        assert_eq!(cell(self.ours).with(|at| unsafe { *at }), self.epoch);
+    }
+
+    fn signal(&mut self) {
+        self.epoch += 1;
         flags::signal(self.theirs.flags.iter(), self.epoch);
+    }
+
+    fn wait(&self, phase: Phase) -> Result<(), u64> {
         flags::wait(&self.ours.flags, self.epoch, phase, |_| {
             loom::thread::yield_now();
             true
-        })?;
-        // SAFETY: as above.
-        assert_eq!(cell(self.ours).with(|at| unsafe { *at }), self.epoch);
+        })
+    }
+
+    /// At low latency rows leave with the counts, and a step has one wait for returns.
+    fn low_latency_steps(&mut self, rounds: &[usize], awaits_returns: bool) -> Result<(), u64> {
+        for (step, &rounds) in rounds.iter().enumerate() {
+            self.write(|arena| &arena.inbox);
+            self.swap(Phase::Rows, |arena| &arena.counts[step % 2])?;
+            if rounds == 0 {
+                continue;
+            }
+            for _ in 0..rounds {
+                self.read(|arena| &arena.inbox);
+                self.write(|arena| &arena.returns);
+            }
+            self.signal();
+            if awaits_returns {
+                self.wait(Phase::Returns)?;
+                self.read(|arena| &arena.returns);
+            }
+        }
         Ok(())
     }
 
@@ -134,4 +172,20 @@ fn a_relaxed_signal_would_race() {
 #[should_panic(expected = "Causality violation")]
 fn counts_with_one_buffer_would_race() {
     explore::<true>(|_, rank| rank.steps(&[0, 0], 1).unwrap());
+}
+
+#[test]
+fn low_latency_steps_never_race() {
+    explore::<true>(|_, rank| rank.low_latency_steps(&[2, 1], true).unwrap());
+}
+
+#[test]
+fn refused_low_latency_steps_never_race() {
+    explore::<true>(|_, rank| rank.low_latency_steps(&[0, 0, 1], true).unwrap());
+}
+
+#[test]
+#[should_panic(expected = "Causality violation")]
+fn a_low_latency_step_without_its_last_wait_would_race() {
+    explore::<true>(|_, rank| rank.low_latency_steps(&[1, 1], false).unwrap());
 }

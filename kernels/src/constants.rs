@@ -3,7 +3,7 @@
 use std::fmt::Write;
 
 use moeity_core::ops::{Delivery, FAILED, MISPLACED, header, record, report, stamp};
-use moeity_core::{DType, Faults, Phase, Score, fp8, limits, math};
+use moeity_core::{DType, Faults, Score, fp8, limits, math};
 
 /// Threads that do arithmetic together.
 pub(crate) const TEAM: usize = math::PARTIAL_SUMS;
@@ -61,7 +61,6 @@ pub(crate) fn declarations() -> String {
         ("BAD_ID", Faults::BAD_ID.bits()),
         ("BAD_POSITION", Faults::BAD_POSITION.bits()),
         ("MASKED_OVERFLOW", Faults::OVERFLOW.bits()),
-        ("COUNTS", Phase::Counts as u32),
         ("DIRECT", Delivery::Direct as u32),
         ("PADDED", Delivery::Padded as u32),
         ("HEADER_SOURCE", header::SOURCE as u32),

@@ -25,6 +25,9 @@ thread_local! {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Counts {
     pub kernel: &'static str,
+    pub blocks: usize,
+    /// Fences at system scope, of all threads. A flag's release is not among them.
+    pub fences: usize,
     pub read: usize,
     pub written: usize,
     /// The most bytes that one block wrote.
@@ -103,6 +106,7 @@ pub fn stopped(stop: Stop) {
 pub fn end_block() {
     with_counter(|Counter { launches, accesses, stops, .. }| {
         let counts = launches.last_mut().unwrap();
+        counts.blocks += 1;
         let written_before = counts.written;
         accesses.sort_unstable();
         for alike in accesses.chunk_by(|a, b| a.0 == b.0) {
@@ -134,4 +138,9 @@ extern "C" fn moeity_sim_access(
             accesses.push((Access { wave: thread / *lanes, at, bytes, writes, site }, thread));
         }
     });
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn moeity_sim_fence() {
+    with_counter(|counter| counter.launches.last_mut().unwrap().fences += 1);
 }

@@ -46,7 +46,7 @@ class Data:
         gains = (self.factors[self.ids] * self.weights).sum(-1, keepdim=True)
         agreement.close("the outputs", outputs[0], gains * self.input, 0.02)
 
-    def ours(self, name: str, form: str, rounds: int = 1) -> Entry:
+    def ours(self, name: str, form: str, rounds: int = 1, protocol: str = "default") -> Entry:
         def make() -> Native:
             native = Native(
                 self.settings,
@@ -55,6 +55,7 @@ class Data:
                 {"input": self.input, "ids": self.ids.int(), "weights": self.weights},
                 work="exchange",
                 form=form,
+                protocol=protocol,
                 capacity=math.ceil(self.most / rounds) if rounds > 1 else None,
                 factors=self.factors,
                 rank=dist.get_rank(),
@@ -73,13 +74,29 @@ class Data:
         return Megatron(self.input.to(dtype), self.ids, self.weights, self.factors, self.most)
 
 
+def _megatron(data: Data) -> list[Entry]:
+    variants = {type_name(it): partial(InStep, partial(data.megatron, it)) for it in FLOATS}
+    entry = Entry("Megatron", variants, data.check, data.passes)
+    return [entry] if "Megatron" in data.settings.peers else []
+
+
+def _decoding_row(settings: Settings, tokens: int) -> Result:
+    data, forms = Data(settings, tokens), ["pre-reduced", "exact"]
+    entries = [data.ours(f"moeity, {form}", form) for form in forms]
+    entries += [data.ours(f"moeity, {form}, low latency", form, 1, "low latency") for form in forms]
+    result = measure(settings, f"decoding's exchange: {data.shape}", entries + _megatron(data))
+    for form in forms:
+        ours = f"moeity, {form}, low latency"
+        result.ratio(f"moeity, {form}", ours, Target(1), f"default / low latency, {form}")
+        result.ratio("Megatron", ours, Target(3))
+    return result
+
+
 def _row(settings: Settings, tokens: int) -> Result:
     data, targets = Data(settings, tokens), {"pre-reduced": Target(5), "exact": Target(3)}
     entries = [data.ours(f"moeity, {form}", form) for form in targets]
     entries += [data.ours(f"moeity, {form}, 4 rounds", form, 4) for form in targets]
-    if "Megatron" in settings.peers:
-        variants = {type_name(it): partial(InStep, partial(data.megatron, it)) for it in FLOATS}
-        entries.append(Entry("Megatron", variants, data.check, data.passes))
+    entries += _megatron(data)
     result = measure(settings, f"dispatch and combine: {data.shape}", entries)
     for form, target in targets.items():
         result.ratio("Megatron", f"moeity, {form}", target)
@@ -91,3 +108,7 @@ def _row(settings: Settings, tokens: int) -> Result:
 
 def rows(sizes: list[int], settings: Settings) -> list[Result]:
     return [_row(settings, tokens) for tokens in sizes]
+
+
+def decoding_rows(sizes: list[int], settings: Settings) -> list[Result]:
+    return [_decoding_row(settings, tokens) for tokens in sizes]

@@ -36,6 +36,9 @@ pub fn open(mut device: Device, request: &Request) -> Result<Box<dyn Work>> {
     if request.text("form")? == "pre-reduced" {
         spec = spec.pre_reduced();
     }
+    if request.text("protocol")? == "low latency" {
+        spec = spec.low_latency();
+    }
     if request.has("capacity") {
         spec = spec.capacity(request.number("capacity")?);
     }

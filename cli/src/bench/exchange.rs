@@ -20,22 +20,25 @@ struct Case {
     tokens: usize,
     hidden: usize,
     is_pre_reduced: bool,
+    is_low_latency: bool,
     rounds: usize,
 }
 
 impl Case {
     fn name(&self) -> String {
-        let Self { ranks, tokens, hidden, is_pre_reduced, rounds } = *self;
+        let Self { ranks, tokens, hidden, is_pre_reduced, is_low_latency, rounds } = *self;
         let counted = |n, what| format!("{n} {what}{}", if n == 1 { "" } else { "s" });
         let form = if is_pre_reduced { "pre-reduced" } else { "exact" };
         let (ranks, rounds) = (counted(ranks, "rank"), counted(rounds, "round"));
-        format!("exchange {tokens} x {hidden} bf16, {ranks}, {form}, {rounds}")
+        let protocol = if is_low_latency { ", low latency" } else { "" };
+        format!("exchange {tokens} x {hidden} bf16, {ranks}, {form}, {rounds}{protocol}")
     }
 
     /// An exchange that takes its rounds to deliver `rows` rows to a rank.
     fn spec(&self, rows: usize) -> ExchangeSpec {
         let spec = ExchangeSpec::new(&deepseek_v3(), self.ranks, self.tokens, self.hidden, BF16);
         let spec = spec.capacity(rows.div_ceil(self.rounds)).max_rounds(self.rounds);
+        let spec = if self.is_low_latency { spec.low_latency() } else { spec };
         if self.is_pre_reduced { spec.pre_reduced() } else { spec }
     }
 }
@@ -46,7 +49,21 @@ pub fn exchanges(bench: Bench<'_>, backend: BackendArgs) -> Result<Vec<Timing>> 
     let (ranks, hidden, mut cases) = (cards.unwrap_or(2), bench.size(7168, 64), Vec::new());
     for tokens in [bench.size(128, 2), bench.size(2048, 5)] {
         for (rounds, is_pre_reduced) in [(1, false), (1, true), (4, false), (4, true)] {
-            cases.push(Case { ranks, tokens, hidden, is_pre_reduced, rounds });
+            cases.push(Case {
+                ranks,
+                tokens,
+                hidden,
+                is_pre_reduced,
+                is_low_latency: false,
+                rounds,
+            });
+        }
+    }
+    // Both protocols at the sizes of decoding. The first list has the other one's largest.
+    let (least, most) = (bench.size(16, 1), bench.size(128, 2));
+    for (tokens, is_low_latency) in [(least, false), (least, true), (most, true)] {
+        for is_pre_reduced in [false, true] {
+            cases.push(Case { ranks, tokens, hidden, is_pre_reduced, is_low_latency, rounds: 1 });
         }
     }
     cases.retain(|case| bench.wants(&case.name()));

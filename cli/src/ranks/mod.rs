@@ -45,6 +45,9 @@ pub struct RankArgs {
     /// Fail if a batch needs more rounds [default: as many as needed]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
     pub max_rounds: Option<u64>,
+    /// Use the protocol for decoding: rows leave without waiting for anyone's counts
+    #[arg(long)]
+    pub low_latency: bool,
     /// The longest wait for another rank
     #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = seconds)]
     deadline: Duration,
@@ -81,8 +84,11 @@ pub type Work<'a> = &'a (dyn Fn(Rank<'_>) -> Result<Vec<u8>> + Sync);
 impl Rank<'_> {
     /// Whether the flags ask for nothing that only an exchange has.
     pub fn is_alone(&self) -> bool {
-        let RankArgs { transport, capacity, max_rounds, .. } = *self.args;
-        self.count == 1 && transport == TransportName::Threads && capacity.or(max_rounds).is_none()
+        let RankArgs { transport, capacity, max_rounds, low_latency, .. } = *self.args;
+        self.count == 1
+            && !low_latency
+            && transport == TransportName::Threads
+            && capacity.or(max_rounds).is_none()
     }
 
     /// The longest that it is safe to wait for the stream, if its kernels have no deadline.
@@ -96,7 +102,7 @@ impl Rank<'_> {
         let spec = args.capacity.into_iter().fold(spec, |spec, rows| spec.capacity(rows as usize));
         let spec =
             args.max_rounds.into_iter().fold(spec, |spec, most| spec.max_rounds(most as usize));
-        let spec = spec.deadline(args.deadline);
+        let spec = if args.low_latency { spec.low_latency() } else { spec }.deadline(args.deadline);
         let collective = spec.transport(Transport::Collective);
         Ok(match &mut self.channel {
             HostChannel::Group(group) => Exchange::over(stream, &collective, group)?,
@@ -188,6 +194,7 @@ impl RankArgs {
         Self {
             ranks: None,
             transport: TransportName::Threads,
+            low_latency: false,
             capacity: None,
             max_rounds: None,
             deadline: Duration::from_secs(60),

@@ -65,7 +65,10 @@ fn checked_payload(
             Some(stream.matrix("scales", view, &[dtype], [tokens, columns])?)
         }
         _ => {
-            return Err(Error::invalid("scales", "must be given if, and only if, the spec has them"));
+            return Err(Error::invalid(
+                "scales",
+                "must be given if, and only if, the spec has them",
+            ));
         }
     };
     Ok((stream.matrix("rows", rows, dtypes, [tokens, payload.columns])?, scales))

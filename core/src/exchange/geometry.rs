@@ -100,7 +100,9 @@ impl Geometry {
             owners: Split::new(buckets, ranks),
             buckets,
             counted,
-            count_words: counted + spec.expert_slots.map_or(0, |_| stamp::WORDS) + usize::from(low_latency),
+            count_words: counted
+                + spec.expert_slots.map_or(0, |_| stamp::WORDS)
+                + usize::from(low_latency),
             delivery,
             reduces,
             lands_in_layout: false,

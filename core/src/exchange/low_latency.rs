@@ -45,7 +45,11 @@ impl Exchange {
     }
 
     /// The step's one wait for returns, after the `last` round that was queued, used or not.
-    pub(super) unsafe fn answers(&mut self, stream: &Stream, last: usize) -> Result<Option<Handshake>> {
+    pub(super) unsafe fn answers(
+        &mut self,
+        stream: &Stream,
+        last: usize,
+    ) -> Result<Option<Handshake>> {
         self.meeting_after(stream, Handshake { phase: Phase::Returns, waits: true, ..QUIET }, last)
     }
 

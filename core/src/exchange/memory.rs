@@ -4,8 +4,9 @@ use super::geometry::Geometry;
 use crate::DType;
 use crate::host::shared::Presence;
 use crate::ops::{
-    ALIGNMENT, Address, BUCKET_BYTES, Buckets, Capacities, Cursor, Delivery, GATE_BYTES, Mailbox, Matrix, Peer,
-    PlanTables, RankSetup, Received, RowForm, STATE_BYTES, SentTables, Signals, header, report,
+    ALIGNMENT, Address, BUCKET_BYTES, Buckets, Capacities, Cursor, Delivery, GATE_BYTES, Mailbox,
+    Matrix, Peer, PlanTables, RankSetup, Received, RowForm, STATE_BYTES, SentTables, Signals,
+    header, report,
 };
 
 /// Room for any backend's sort, so that sizes do not depend on the backend.
@@ -197,7 +198,15 @@ impl Memory {
                 waits,
                 report: bases.report,
             },
-            plan: PlanTables { state, gate, buckets: plans, cursors, sizes, starts, earlier: spec.low_latency.then(|| work.words(ranks * own)) },
+            plan: PlanTables {
+                state,
+                gate,
+                buckets: plans,
+                cursors,
+                sizes,
+                starts,
+                earlier: spec.low_latency.then(|| work.words(ranks * own)),
+            },
             sent: SentTables {
                 counts: sent_counts,
                 offsets: sent_offsets,
@@ -213,7 +222,11 @@ impl Memory {
         Self {
             setup,
             zeroed_bytes,
-            sort_scratch: work.take(if spec.low_latency { 0 } else { SORT_BYTES_PER_BUCKET * counted }),
+            sort_scratch: work.take(if spec.low_latency {
+                0
+            } else {
+                SORT_BYTES_PER_BUCKET * counted
+            }),
             staging: scales.map(|(dtype, cols)| Staging {
                 positions: work.words(spec.max_tokens),
                 rows: work.aligned(spec.payload.dtype, spec.max_tokens, spec.hidden),
@@ -231,7 +244,13 @@ impl Memory {
     }
 }
 
-fn received(work: &mut Carver, rows: &mut Carver, inbox: Matrix, geometry: &Geometry, rank: usize) -> Received {
+fn received(
+    work: &mut Carver,
+    rows: &mut Carver,
+    inbox: Matrix,
+    geometry: &Geometry,
+    rank: usize,
+) -> Received {
     let (spec, payload, layout) = (&geometry.spec, geometry.spec.payload, geometry.spec.layout);
     let (most, count) = (geometry.batch_rows(0), geometry.batch_rows(rank));
     let (own, width) =

@@ -10,7 +10,8 @@ use super::arguments::Outgoing;
 use super::collective::CollectiveTransport;
 use crate::fp8::Format;
 use crate::ops::{
-    Assignments, CombineCall, Handshake, LayerTables, Matrix, PermuteCall, RanksCall, Scales, SendCall, SortCall, Tokens,
+    Assignments, CombineCall, Handshake, LayerTables, Matrix, PermuteCall, RanksCall, Scales,
+    SendCall, SortCall, Tokens,
 };
 use crate::{DType, Error, Layout, Phase, Result, Stream};
 
@@ -209,7 +210,8 @@ impl Exchange {
             call.signals = false;
         }
         if self.barrier.is_needed()
-            && let blames @ Some(_) = self.barrier.wait(self.rank(), round, call.phase, setup.deadline)
+            && let blames @ Some(_) =
+                self.barrier.wait(self.rank(), round, call.phase, setup.deadline)
         {
             let verdict = Handshake { phase: call.phase, blames, ..QUIET };
             self.ops().handshake(stream.raw, &setup, &verdict)?;

@@ -33,7 +33,13 @@ pub(super) struct SharedCardBarrier {
 
 impl SharedCardBarrier {
     pub fn new(own: Arc<Arena>, ranks: usize) -> Self {
-        Self { own, neighbours: Vec::new(), is_shared: false, waited: vec![Duration::ZERO; ranks], step: 0 }
+        Self {
+            own,
+            neighbours: Vec::new(),
+            is_shared: false,
+            waited: vec![Duration::ZERO; ranks],
+            step: 0,
+        }
     }
 
     /// Meets a rank of this process from now on, if it shares our card.

@@ -84,7 +84,11 @@ impl<'a> Step<'a> {
         Ok(step)
     }
 
-    pub(super) fn resumed(exchange: &'a mut Exchange, stream: &'a Stream, progress: Progress) -> Self {
+    pub(super) fn resumed(
+        exchange: &'a mut Exchange,
+        stream: &'a Stream,
+        progress: Progress,
+    ) -> Self {
         exchange.progress = None;
         Self { exchange: Some(exchange), stream, progress }
     }
@@ -146,11 +150,14 @@ impl<'a> Step<'a> {
         let call = into.into().call(&outgoing, &exchange.geometry, &exchange.memory, stream)?;
         if exchange.failure().is_ok() && !exchange.is_mid_step {
             return Err(Error::invalid("step", "has been combined already"));
-        } else if exchange.failure().is_ok() && (taken > returned || self.ask_rounds()? > returned) {
+        } else if exchange.failure().is_ok() && (taken > returned || self.ask_rounds()? > returned)
+        {
             return Err(Error::invalid("step", "has rounds that have not been sent back"));
         }
         // SAFETY: every round has been sent back, or else the step is poisoned and reads none.
-        self.attempt(Phase::Returns, |exchange| unsafe { exchange.combine(stream, returned, &call) })?;
+        self.attempt(Phase::Returns, |exchange| unsafe {
+            exchange.combine(stream, returned, &call)
+        })?;
         self.finish();
         self.exchange().failure()
     }

@@ -104,7 +104,11 @@ pub(super) unsafe fn receive(rows: &impl HostRows, setup: &RankSetup, arrived: O
                     copies += 1;
                 }
             }
-            mover.copy_row(setup.inbox.rows.row(place), &to[..copies], setup.inbox.rows.row_bytes());
+            mover.copy_row(
+                setup.inbox.rows.row(place),
+                &to[..copies],
+                setup.inbox.rows.row_bytes(),
+            );
         });
     }
 }
@@ -161,9 +165,13 @@ pub(super) unsafe fn send_back(rows: &impl HostRows, setup: &RankSetup, arrived:
                     .then(|| peer_row(peer.returns, setup.inbox.returns, row))
             };
             // At low latency a token has a return row for each slot, and a sum takes its first term's.
-            let mut rows = record.rows(setup).enumerate().map(|(index, (slot, row, weight))| {
-                (if record.numbering.is_some() { slot } else { index }, output.row(row), weight)
-            }).peekable();
+            let mut rows = record
+                .rows(setup)
+                .enumerate()
+                .map(|(index, (slot, row, weight))| {
+                    (if record.numbering.is_some() { slot } else { index }, output.row(row), weight)
+                })
+                .peekable();
             if !setup.form.reduces || setup.form.by_token {
                 return rows.for_each(|(index, from, _)| {
                     mover.copy_row(from, home(index).as_slice(), output.row_bytes());

@@ -129,7 +129,10 @@ unsafe fn write_header(
     let at = peer_row(peer.headers, setup.inbox.headers, token * setup.ranks + setup.rank);
     // SAFETY: the caller's promise.
     let (words, weights) = unsafe {
-        (at.slice_mut::<u32>(setup.inbox.headers.cols), call.tokens.weights.offset(4 * first).slice::<u32>(slots))
+        (
+            at.slice_mut::<u32>(setup.inbox.headers.cols),
+            call.tokens.weights.offset(4 * first).slice::<u32>(slots),
+        )
     };
     let is_theirs = |slot: &usize| theirs.contains(&(sent.slots[first + slot] as usize));
     let Some(leader) = (0..slots).find(is_theirs) else {
@@ -161,11 +164,15 @@ pub(super) unsafe fn settle_own_tokens(setup: &RankSetup, call: &CollectCall) {
     if state.rounds == 0 {
         return;
     }
-    if let Some(record) = call.layer.record.filter(|it| state.first_token < it.token_capacity as u64) {
+    if let Some(record) =
+        call.layer.record.filter(|it| state.first_token < it.token_capacity as u64)
+    {
         for token in 0..tokens {
             let slot_of = |index: usize, _| sent.slots[index] as usize;
             // SAFETY: the handshake has just begun this step's entry.
-            unsafe { record_token(&record, (state.first_token, token), &call.assignments, slot_of) };
+            unsafe {
+                record_token(&record, (state.first_token, token), &call.assignments, slot_of)
+            };
         }
     }
     if !setup.form.reduces {
@@ -239,7 +246,8 @@ impl<'a> Numbering<'a> {
             false => (record.targets[slot] as usize, header::TARGETS + 2 * self.setup.slots + slot),
         };
         let shift = self.plans.get(bucket)?.row_shift;
-        let earlier = self.earlier[record.words[header::SOURCE] as usize * self.plans.len() + bucket];
+        let earlier =
+            self.earlier[record.words[header::SOURCE] as usize * self.plans.len() + bucket];
         let row = earlier.wrapping_add(record.words[word]).wrapping_add(shift);
         (row.wrapping_sub(self.starts[bucket]) < self.sizes[bucket]).then_some(row)
     }

@@ -5,8 +5,8 @@ use std::ops::Range;
 use super::handshake::Rank;
 use super::{inbox, low_latency, send};
 use crate::ops::{
-    Address, AllToAll, CollectCall, CombineCall, Handshake, LowLatency, Permuting, PostCall, RankSetup,
-    RanksCall, RawStream, Scales, SendCall, Tokens,
+    Address, AllToAll, CollectCall, CombineCall, Handshake, LowLatency, Permuting, PostCall,
+    RankSetup, RanksCall, RawStream, Scales, SendCall, Tokens,
 };
 use crate::reference::Cells;
 use crate::{DType, Result};
@@ -55,7 +55,12 @@ pub trait Mover {
 }
 
 /// The tokens as they travel. If they are quantised on the way, the step's first send does it.
-unsafe fn staged(host: &impl HostRows, stream: RawStream, tokens: &Tokens, is_first: bool) -> Result<Tokens> {
+unsafe fn staged(
+    host: &impl HostRows,
+    stream: RawStream,
+    tokens: &Tokens,
+    is_first: bool,
+) -> Result<Tokens> {
     let Some(call) = &tokens.quantizer else { return Ok(*tokens) };
     let Scales::Quantize { output: scales, .. } = call.scales else { return Ok(*tokens) };
     if is_first && call.input.rows > 0 {

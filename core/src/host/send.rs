@@ -16,7 +16,12 @@ use crate::reference::{Target, Targets};
 pub(super) const MAX_SLOTS: usize = MAX_TOP_K + MAX_SHARED_EXPERTS;
 pub(super) const NONE: u32 = u32::MAX;
 
-pub(super) fn expert_of(targets: &Targets, token: usize, slot: usize, faults: &mut Faults) -> Option<usize> {
+pub(super) fn expert_of(
+    targets: &Targets,
+    token: usize,
+    slot: usize,
+    faults: &mut Faults,
+) -> Option<usize> {
     match targets.get(token, slot, faults) {
         Target::Expert { global, .. } => Some(global),
         _ => None,
@@ -123,10 +128,8 @@ pub(super) unsafe fn send(rows: &impl HostRows, setup: &RankSetup, round: usize,
         sent_offsets,
         slot_counts,
     };
-    if let Some(record) = call
-        .layer
-        .record
-        .filter(|it| round == 0 && state.first_token < it.token_capacity as u64)
+    if let Some(record) =
+        call.layer.record.filter(|it| round == 0 && state.first_token < it.token_capacity as u64)
     {
         let slot_of = |index, expert| sender.slot_of(index, expert);
         for token in 0..call.rows.rows {

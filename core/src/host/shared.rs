@@ -159,7 +159,8 @@ mod system {
             Ok(found) => found.ino() != inode,
             // Only root may look into a process that has exited and awaits its parent. It has no pages.
             Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
-                std::fs::read(format!("/proc/{process}/statm")).is_ok_and(|it| it.starts_with(b"0 "))
+                std::fs::read(format!("/proc/{process}/statm"))
+                    .is_ok_and(|it| it.starts_with(b"0 "))
             }
             Err(error) => error.kind() == io::ErrorKind::NotFound,
         }

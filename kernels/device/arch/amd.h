@@ -114,15 +114,22 @@ MO_INLINE u32 atomic_add_global(u32* at, u32 x) {
     return __hip_atomic_fetch_add(at, x, __ATOMIC_RELAXED, /* agent */ 4);
 }
 
-// A release writes the cache back, and must wait for that. LLVM drops its own wait when it knows of
-// no other access in flight (llvm-project 135340 and 178316), but it keeps this one.
-MO_INLINE void release_system() {
-    __builtin_amdgcn_fence(__ATOMIC_RELEASE, "");
+// A barrier does not wait for a wave's stores, so another wave's fence could overtake them.
+MO_INLINE void await_stores() {
 #if defined(__GFX9__)
     asm volatile("s_waitcnt vmcnt(0)" ::: "memory");
 #elif defined(__GFX12__)
     asm volatile("s_wait_storecnt 0" ::: "memory");
+#else
+    asm volatile("s_waitcnt_vscnt null, 0" ::: "memory");
 #endif
+}
+
+// A release writes the cache back, and must wait for that. LLVM drops its own wait when it knows of
+// no other access in flight (llvm-project 135340 and 178316), but it keeps this one.
+MO_INLINE void release_system() {
+    __builtin_amdgcn_fence(__ATOMIC_RELEASE, "");
+    await_stores();
 }
 
 // Without a scope these four are at system scope.

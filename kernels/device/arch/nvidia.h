@@ -61,6 +61,9 @@ MO_INLINE void atomic_max_shared(u32* at, u32 x) { atomicMax(at, x); }
 MO_INLINE void atomic_or_global(u32* at, u32 x) { atomicOr(at, x); }
 MO_INLINE u32 atomic_add_global(u32* at, u32 x) { return atomicAdd(at, x); }
 
+// A barrier already puts the block's stores before any later fence of one of its threads.
+MO_INLINE void await_stores() {}
+
 // These four are at system scope: other devices and the host see them. The last orders nothing.
 MO_INLINE void fence_system() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
 MO_INLINE void store_release(u64* at, u64 x) {

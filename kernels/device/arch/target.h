@@ -24,6 +24,16 @@ MO_INLINE u32 uniform(u32 x) { return x; }
 #error "compile this for an NVIDIA or AMD device, or through the simulator"
 #endif
 
+#if !defined(MOEITY_SIMULATOR)
+namespace mo {
+// Adds 1 once all that this thread has seen is visible to the system, and returns the count before.
+MO_INLINE u32 arrive(u32* count) {
+    fence_system();
+    return atomic_add_global(count, 1);
+}
+}  // namespace mo
+#endif
+
 #ifndef MO_PAIRED_KERNEL
 #define MO_PAIRED_KERNEL MO_KERNEL
 #endif

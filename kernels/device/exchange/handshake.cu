@@ -1,5 +1,5 @@
-// Meeting the other ranks, and planning rounds from their counts. It is the only kernel that waits,
-// and it is one block, so nothing needs blocks to be resident together.
+// Meeting the other ranks, and planning rounds from their counts. It is one block's work: that of a kernel of its own,
+// or of the first block of a kernel that goes on to move rows.
 
 #pragma once
 
@@ -9,6 +9,7 @@
 #include "common/record.h"
 #include "common/replicas.h"
 #include "common/threads.h"
+#include "exchange/gate.h"
 #include "exchange/peers.h"
 #include "exchange/shares.h"
 #include "generated.h"
@@ -19,24 +20,12 @@ namespace mo {
 MO_INLINE u32 blame(u32 culprit, u32 phase) { return culprit * 4 + phase + 1; }
 MO_INLINE u64 flag_of(u32 failure) { return FAILED | (failure - 1); }
 
-MO_INLINE void signal(const RankSetup& s, u64 value) {
-    for (u32 peer = thread_index(); peer < s.ranks; peer += block_threads()) {
-        store_release(reinterpret_cast<u64*>(global_bytes(s.peers[peer].flag)), value);
-    }
-}
-
-// Where a rank's counts for this step start in a table.
-MO_INLINE u32 counts_of(const RankSetup& s, const ExchangeState& state, u32 rank) {
-    return (state.steps % 2 * s.ranks + rank) * s.buckets.count_words;
-}
-
-MO_INLINE void post_counts(const RankSetup& s, const ExchangeState& state) {
+// Sends the counts of the step that `steps` numbers. A barrier and a release then publish them.
+MO_INLINE void post_counts(const RankSetup& s, u32 steps) {
     for (u32 word = thread_index(); word < s.buckets.count_words; word += block_threads()) {
-        const u32 counted = s.sent.counts[word], index = counts_of(s, state, s.rank) + word;
+        const u32 counted = s.sent.counts[word], index = counts_of(s, steps, s.rank) + word;
         for (u32 peer = 0; peer < s.ranks; ++peer) store(global_bytes(s.peers[peer].counts), index, counted);
     }
-    fence_system();
-    sync_block();  // the counts are out before any flag
 }
 
 // One team polls until every flag has reached the epoch, and returns the failure if there is one.
@@ -82,7 +71,7 @@ MO_INLINE u32 wait_for_peers(const HandshakeArgs& a, u64 epoch, u32* verdict, u6
 MO_INLINE u32 compare_placements(const RankSetup& s, const ExchangeState& state, u32* first) {
     if (thread_index() == 0) *first = 0;
     sync_block();
-    const u32* expected = s.signals.all_counts + counts_of(s, state, 0) + s.buckets.counted + STAMP_FINGERPRINT;
+    const u32* expected = s.signals.all_counts + counts_of(s, state.steps, 0) + s.buckets.counted + STAMP_FINGERPRINT;
     for (u32 rank = thread_index(); rank < s.ranks; rank += block_threads()) {
         const u32* found = expected + rank * s.buckets.count_words;
         if (found[0] != expected[0] || found[1] != expected[1]) atomic_max_shared(first, s.ranks - rank);
@@ -96,10 +85,12 @@ MO_INLINE u32 compare_placements(const RankSetup& s, const ExchangeState& state,
 // Finds each bucket's total, and the numbers that our rows have in it.
 MO_INLINE void number_rows(const HandshakeArgs& a, const ExchangeState& state, u32* totals) {
     const RankSetup& s = a.setup;
-    const u32* table = s.signals.all_counts + counts_of(s, state, 0);
+    const u32* table = s.signals.all_counts + counts_of(s, state.steps, 0);
     for (u32 key = thread_index(); key < s.buckets.counted; key += block_threads()) {
+        const u32 own = own_buckets(s), local = key - first_of(s.buckets.owners, s.rank);
         u32 before = 0, total = 0;
         for (u32 source = 0; source < s.ranks; ++source) {
+            if (s.plan.earlier && local < own) s.plan.earlier[source * own + local] = total;
             const u32 counted = table[source * s.buckets.count_words + key];
             before += source < s.rank ? counted : 0;
             total += counted;
@@ -224,7 +215,11 @@ MO_INLINE void plan_round(const HandshakeArgs& a, ExchangeState& state, u32 roun
     state.extent = greater(rows[base + own] - rows[base], a.index.rows - state.clean_rows);
 }
 
-MO_INLINE void handshake(const HandshakeArgs& a) {
+// The most that a kernel's handshake can be asked to plan. It is compiled with no more.
+enum class Plans { NOTHING, A_ROUND, A_STEP };
+
+template <Plans PLANS>
+MO_INLINE void meet(const HandshakeArgs& a) {
     const RankSetup& s = a.setup;
     u32* spare = shared_memory();
     u32* verdict = spare + SCAN_SPARE;
@@ -234,15 +229,14 @@ MO_INLINE void handshake(const HandshakeArgs& a) {
     // Each thread keeps its own copy, and all of them change it alike.
     ExchangeState state = *s.plan.state;
     sync_block();
-    const bool is_counts = a.phase == COUNTS;
+    const bool is_counts = PLANS == Plans::A_STEP && a.opens;
     const bool meets = !state.failure && has_flags(s) && (is_counts || a.round < state.rounds);
     u32 failure = a.blames != NONE && !state.failure ? blame(a.blames, a.phase) : 0;
-    if (a.signals && meets) {
-        if (is_counts) {
-            state.steps += 1;
-            post_counts(s, state);
-        }
-        signal(s, ++state.epoch);
+    if (is_counts && a.signals && meets) {
+        post_counts(s, ++state.steps);
+        await_stores();
+        sync_block();  // the counts are out before any flag
+        signal(s, ++state.epoch, block_threads());
     }
     if (a.waits && meets) failure = wait_for_peers(a, state.epoch, verdict, reinterpret_cast<u64*>(tables));
     const bool has_counts = a.waits && is_counts && !state.failure;
@@ -250,7 +244,7 @@ MO_INLINE void handshake(const HandshakeArgs& a) {
     if (failure) {
         state.failure = failure;
         state.rounds = 0;
-        if (has_flags(s)) signal(s, flag_of(failure));
+        if (has_flags(s)) signal(s, flag_of(failure), block_threads());
         if (thread_index() == 0) {
             *s.signals.poison = 1;
             store_visible(s.signals.report + REPORT_FAILURE, flag_of(failure));
@@ -260,10 +254,18 @@ MO_INLINE void handshake(const HandshakeArgs& a) {
         plan_step(afresh(a), state, peak, tables, spare);
         if (is_recording(a.record)) record_step(afresh(a), state.rounds == 0);
     }
-    if (a.plans != NONE || state.failure) {
+    if (PLANS != Plans::NOTHING && (a.plans != NONE || state.failure)) {
         plan_round(afresh(a), state, a.plans != NONE ? a.plans : a.round, tables, tables + s.buckets.count + 1, spare);
     }
     if (thread_index() == 0) *s.plan.state = state;
+}
+
+MO_INLINE void handshake(const HandshakeArgs& a) { meet<Plans::A_STEP>(a); }
+
+// How a kernel of many blocks begins, if its launch includes the handshake.
+template <Plans PLANS>
+MO_INLINE void meet_first(const HandshakeArgs& a) {
+    if (a.is_due) first_block_leads(a.setup.plan.gate, [&] { meet<PLANS>(afresh(a)); });
 }
 
 }  // namespace mo

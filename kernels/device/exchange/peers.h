@@ -22,6 +22,18 @@ MO_INLINE u32 own_buckets(const RankSetup& s) {
 // A row of a peer's matrix that is laid out like ours.
 MO_INLINE u8* peer_row(u64 address, const Rows& like, u32 row) { return global_bytes(address + row * like.stride); }
 
+// Where a rank's counts start in a table, for the step that `steps` numbers.
+MO_INLINE u32 counts_of(const RankSetup& s, u32 steps, u32 rank) {
+    return (steps % 2 * s.ranks + rank) * s.buckets.count_words;
+}
+
+// The block's first `threads` threads write our flag at every peer.
+MO_INLINE void signal(const RankSetup& s, u64 value, u32 threads) {
+    for (u32 peer = thread_index(); peer < s.ranks; peer += threads) {
+        store_release(reinterpret_cast<u64*>(global_bytes(s.peers[peer].flag)), value);
+    }
+}
+
 // Whether other devices wait on what this one writes.
 MO_INLINE bool has_flags(const RankSetup& s) { return s.delivery == DIRECT; }
 

@@ -9,17 +9,14 @@
 #include "common/record.h"
 #include "common/replicas.h"
 #include "common/threads.h"
+#include "exchange/gate.h"
+#include "exchange/handshake.cu"
+#include "exchange/outgoing.h"
 #include "exchange/peers.h"
 #include "generated.h"
 #include "rows/share.h"
-#include "rows/spread.h"
 
 namespace mo {
-
-// By token a replica is chosen before anything is counted, so it follows from the token alone.
-MO_INLINE u32 slot_by_token(const RankSetup& s, const ReplicaTable& table, u32 index, u32 expert, u32 turn) {
-    return table.words ? choose_slot(replicas_of(table, expert), index / s.slots + s.rank, turn) : expert;
-}
 
 MO_INLINE void find_ranks(const RanksArgs& a) {
     const RankSetup& s = a.setup;
@@ -63,13 +60,13 @@ MO_INLINE void for_each_destination(const RankSetup& s, const Destination* list,
 
 // The expert slot that takes an assignment, or NONE.
 MO_INLINE u32 expert_slot(const SendArgs& a, u32 index) {
-    const RankSetup& s = a.setup;
-    const u32 expert = target_of(a.assignments, index, nullptr).global;
-    if (expert == NONE || !a.replicas.words) return expert;
+    const RankSetup& s = a.handshake.setup;
+    const u32 expert = target_of(a.tokens.assignments, index, nullptr).global;
+    if (expert == NONE || !a.handshake.replicas.words) return expert;
     if (s.form.by_token) {
-        return slot_by_token(s, a.replicas, index, expert, s.sent.counts[s.buckets.counted + STAMP_OWN_TURN]);
+        return slot_by_token(s, a.handshake.replicas, index, expert, s.sent.counts[s.buckets.counted + STAMP_OWN_TURN]);
     }
-    const Replicas replicas = replicas_of(a.replicas, expert);
+    const Replicas replicas = replicas_of(a.handshake.replicas, expert);
     u32 number = s.sent.positions[index] - s.sent.offsets[expert], replica = 0;
     while (replica + 1 < replicas.count && number >= s.sent.slot_counts[replicas.slots[replica]]) {
         number -= s.sent.slot_counts[replicas.slots[replica++]];
@@ -78,7 +75,7 @@ MO_INLINE u32 expert_slot(const SendArgs& a, u32 index) {
 }
 
 MO_INLINE Destination destination_of(const SendArgs& a, u32 index, u32 expert) {
-    const RankSetup& s = a.setup;
+    const RankSetup& s = a.handshake.setup;
     Destination to = {nullptr, NONE, NONE, 0, 0, 0, NONE, 0, 0};
     if (expert == NONE) return to;
     to.rank = owner_of(s.experts, expert);
@@ -94,7 +91,7 @@ MO_INLINE Destination destination_of(const SendArgs& a, u32 index, u32 expert) {
 // Finds where a record goes, and which of our return rows will answer it. These follow one another
 // by rank and round.
 MO_INLINE void place_record(const SendArgs& a, u32 token, Destination* list, u32 slot, bool writes_index) {
-    const RankSetup& s = a.setup;
+    const RankSetup& s = a.handshake.setup;
     Destination& to = list[slot];
     u32 before = 0, returns = 0;
     for (u32 other = 0; other < s.slots; ++other) {
@@ -111,7 +108,10 @@ MO_INLINE void place_record(const SendArgs& a, u32 token, Destination* list, u32
         to.home = atomic_add_global(&cursor->returns, returns);
         to.return_row = cursor->start * s.limits.padded_returns + to.home;
     }
-    if (to.record < s.limits.send_records) to.row_to = peer_row(s.peers[to.rank].rows, s.inbox.rows, to.record);
+    const u32 row = s.form.lands_in_layout ? to.row : to.record;
+    if (to.record < s.limits.send_records && (!s.form.lands_in_layout || row < s.inbox.rows.count)) {
+        to.row_to = peer_row(s.peers[to.rank].rows, s.inbox.rows, row);
+    }
     if (!writes_index) return;
 
     // Partial sums take the token's routed slots in turn, which adds them in rank order.
@@ -126,13 +126,14 @@ MO_INLINE void place_record(const SendArgs& a, u32 token, Destination* list, u32
 }
 
 MO_INLINE void list_destinations(const SendArgs& a, u32 token, Destination* list, bool writes_index) {
-    const RankSetup& s = a.setup;
+    const RankSetup& s = a.handshake.setup;
     sync_wave();  // the last token's may still be in use
     for (u32 slot = wave_lane(); slot < s.slots; slot += LANES) {
         const u32 index = token * s.slots + slot, expert = expert_slot(afresh(a), index);
         list[slot] = destination_of(afresh(a), index, expert);
         if (writes_index && a.round == 0) s.sent.returned[index] = NONE;
-        if (writes_index && records_ids(afresh(a).record)) record_id(afresh(a).record, a.assignments, index, expert);
+        const Record& record = afresh(a).handshake.record;
+        if (writes_index && records_ids(record)) record_id(record, a.tokens.assignments, index, expert);
     }
     sync_wave();
     for_each_destination(s, list, [&](u32 slot) {
@@ -149,18 +150,18 @@ MO_INLINE void list_destinations(const SendArgs& a, u32 token, Destination* list
 }
 
 MO_INLINE u32 header_word(const SendArgs& a, u32 token, const Destination* list, u32 leader, u32 word) {
-    const RankSetup& s = a.setup;
+    const RankSetup& s = a.handshake.setup;
     if (word == HEADER_SOURCE) return s.rank;
     if (word == HEADER_HOME) return list[leader].home;
     if (word == HEADER_ROW) return list[leader].row;
     const u32 slot = (word - HEADER_TARGETS) % s.slots;
     const bool is_member = list[slot].leader == leader;
     if (word < HEADER_TARGETS + s.slots) return is_member ? list[slot].target : NONE;
-    return is_member ? a.weights[token * s.slots + slot] : 0;
+    return is_member ? a.tokens.weights[token * s.slots + slot] : 0;
 }
 
 MO_INLINE void write_headers(const SendArgs& a, u32 token, const Destination* list) {
-    const RankSetup& s = a.setup;
+    const RankSetup& s = a.handshake.setup;
     for (u32 slot = 0; slot < s.slots; ++slot) {
         const Destination& to = list[slot];
         const bool is_hole =
@@ -177,19 +178,6 @@ MO_INLINE void write_headers(const SendArgs& a, u32 token, const Destination* li
     }
 }
 
-MO_INLINE void send_scales(const SendArgs& a, u32 token, const Destination* list) {
-    const RankSetup& s = a.setup;
-    const auto scales_to = [&](u32 slot) {
-        const Destination& to = list[slot];
-        return to.row_to ? address_of(peer_row(s.peers[to.rank].scales, s.inbox.scales, to.record)) : 0;
-    };
-    if (a.scales_are_words) {
-        spread_units<u32>(row_at(a.scales, token), 0, a.scale_bytes, s.slots, scales_to);
-    } else {
-        spread_units<u8>(row_at(a.scales, token), 0, a.scale_bytes, s.slots, scales_to);
-    }
-}
-
 // Whether the token has a slot in this round. If not, it need not even be read.
 MO_INLINE bool travels_in(u32 round, const RankSetup& s, const Destination* list) {
     bool travels = false;
@@ -198,20 +186,18 @@ MO_INLINE bool travels_in(u32 round, const RankSetup& s, const Destination* list
 }
 
 MO_INLINE void send(const SendArgs& a) {
-    const RankSetup& s = a.setup;
+    meet_first<Plans::A_STEP>(a.handshake);
+    const RankSetup& s = afresh(a).handshake.setup;
     if (a.round >= s.plan.state->rounds) return;
-    const Share share = wave_share(a.tiling, a.row_bytes);
+    const Share share = wave_share(a.tokens.tiling, a.tokens.columns);
     Destination* list = reinterpret_cast<Destination*>(shared_memory()) + wave_in_block() * s.slots;
-    for (u32 token = share.first_row; token < a.rows.count; token += share.step) {
+    for (u32 token = share.first_row; token < a.tokens.rows.count; token += share.step) {
         list_destinations(afresh(a), token, list, share.begin == 0);
         if (!travels_in(a.round, s, list)) continue;
-        spread(a.is_wide, row_at(a.rows, token), share.begin, share.end, s.slots,
-               [&](u32 slot) { return address_of(list[slot].row_to); });
-        if (share.begin != 0) continue;
-        write_headers(afresh(a), token, list);
-        if (a.scale_bytes) send_scales(afresh(a), token, list);
+        if (share.begin == 0) write_headers(afresh(a), token, list);
+        send_token(afresh(a).tokens, afresh(s), token, share, list);
     }
-    if (has_flags(s)) fence_system();
+    if (has_flags(s)) last_block_signals(afresh(s), [] {});
 }
 
 }  // namespace mo

@@ -2,7 +2,9 @@
 
 use moeity_core::ops;
 
-use super::{Assignments, Record, ReplicaTable, RowIndex, Rows, ScaleRows, Tiling};
+use super::{
+    Assignments, CombineArgs, Fp8, Record, ReplicaTable, RowIndex, Rows, ScaleRows, Tiling,
+};
 use crate::twin::{Pointer, Twin, twins};
 
 twins! {
@@ -43,6 +45,14 @@ twins! {
         high_water: u32,
     }
 
+    /// Where the blocks of a launch meet.
+    struct Gate {
+        /// Says whose first block has finished leading.
+        opened: u64,
+        entered: u32,
+        finished: u32,
+    }
+
     /// A bucket's part in the step. Its rows are numbered by source, token and slot.
     struct BucketPlan {
         total: u32,
@@ -66,6 +76,7 @@ twins! {
 
     struct RowForm {
         by_token: bool,
+        lands_in_layout: bool,
         reduces: bool,
     }
 
@@ -88,10 +99,12 @@ twins! {
 
     struct PlanTables {
         state: Pointer<ExchangeState>,
+        gate: Pointer<Gate>,
         buckets: Pointer<BucketPlan>,
         cursors: Pointer<Cursor>,
         sizes: Pointer<u32>,
         starts: Pointer<u32>,
+        earlier: Pointer<u32>,
     }
 
     struct SentTables {
@@ -100,6 +113,7 @@ twins! {
         slot_counts: Pointer<u32>,
         bucket_offsets: Pointer<u32>,
         positions: Pointer<u32>,
+        slots: Pointer<u32>,
         returned: Pointer<u32>,
     }
 
@@ -147,35 +161,58 @@ twins! {
         round: u32,
         plans: u32,
         blames: u32,
+        /// Whether the launch makes the handshake. If not, only the step's tables count.
+        is_due: bool,
+        opens: bool,
         signals: bool,
         waits: bool,
     }
 
-    struct SendArgs {
-        setup: RankSetup,
+    /// A rank's tokens on their way out.
+    struct Outgoing {
         assignments: Assignments,
-        replicas: ReplicaTable,
-        record: Record,
         rows: Rows,
         scales: Rows,
         weights: Pointer<u32>,
         tiling: Tiling,
-        round: u32,
-        row_bytes: u32,
+        format: Fp8,
+        /// Bytes, unless it quantises.
+        columns: u32,
         scale_bytes: u32,
         scales_are_words: bool,
+        quantizes: bool,
+        /// Whether a token's one weight multiplies it first.
+        weighs: bool,
         is_wide: bool,
     }
 
-    struct InboxArgs {
+    struct SendArgs {
+        handshake: HandshakeArgs,
+        tokens: Outgoing,
+        round: u32,
+    }
+
+    struct PostArgs {
         setup: RankSetup,
-        index: RowIndex,
+        tokens: Outgoing,
+        replicas: ReplicaTable,
+        record: Record,
+        status: Pointer<u32>,
+        counting_waves: u32,
+        /// The assignments that each of those numbers.
+        run: u32,
+        repeats: bool,
+    }
+
+    struct InboxArgs {
+        handshake: HandshakeArgs,
         /// The experts' inputs, or their outputs.
         rows: Rows,
         scales: ScaleRows,
         token_ids: Pointer<u32>,
         token_weights: Pointer<u32>,
         total: Pointer<u32>,
+        round: u32,
         /// `NONE` if only the device knows.
         records: u32,
         columns: u32,
@@ -186,12 +223,23 @@ twins! {
         sums: bool,
         is_wide: bool,
     }
+
+    struct CollectArgs {
+        inbox: InboxArgs,
+        assignments: Assignments,
+    }
+
+    struct ReturnsArgs {
+        handshake: HandshakeArgs,
+        combine: CombineArgs,
+    }
 }
 
 const _: () = assert!(
     size_of::<Peer>() == size_of::<ops::Peer>()
         && size_of::<Cursor>() == size_of::<ops::Cursor>()
         && size_of::<ExchangeState>() <= ops::STATE_BYTES
+        && size_of::<Gate>() == ops::GATE_BYTES
         && size_of::<BucketPlan>() == ops::BUCKET_BYTES
 );
 
@@ -217,7 +265,11 @@ impl From<&ops::RankSetup> for RankSetup {
                 count_words: setup.buckets.count_words as u32,
                 are_slots: setup.buckets.are_slots,
             },
-            form: RowForm { by_token: setup.form.by_token, reduces: setup.form.reduces },
+            form: RowForm {
+                by_token: setup.form.by_token,
+                lands_in_layout: setup.form.lands_in_layout,
+                reduces: setup.form.reduces,
+            },
             limits: Capacities {
                 max_tokens: setup.limits.max_tokens as u32,
                 round_rows: setup.limits.round_rows as u32,
@@ -235,6 +287,8 @@ impl From<&ops::RankSetup> for RankSetup {
             },
             plan: PlanTables {
                 state: setup.plan.state.into(),
+                gate: setup.plan.gate.into(),
+                earlier: setup.plan.earlier.into(),
                 buckets: setup.plan.buckets.into(),
                 cursors: setup.plan.cursors.into(),
                 sizes: setup.plan.sizes.into(),
@@ -246,6 +300,7 @@ impl From<&ops::RankSetup> for RankSetup {
                 slot_counts: setup.sent.slot_counts.into(),
                 bucket_offsets: setup.sent.bucket_offsets.into(),
                 positions: setup.sent.positions.into(),
+                slots: setup.sent.slots.into(),
                 returned: setup.sent.returned.into(),
             },
             inbox: Mailbox {

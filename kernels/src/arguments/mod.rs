@@ -5,7 +5,9 @@ mod product;
 mod stages;
 mod timeline;
 
-pub(crate) use exchange::{HandshakeArgs, InboxArgs, RanksArgs, SendArgs};
+pub(crate) use exchange::{
+    CollectArgs, HandshakeArgs, InboxArgs, Outgoing, PostArgs, RanksArgs, ReturnsArgs, SendArgs,
+};
 pub(crate) use product::{Pairing, ProductArgs, Storage, Tokens, WeightEntry};
 pub(crate) use stages::*;
 pub(crate) use timeline::MarkArgs;

@@ -152,6 +152,7 @@ twins! {
         bias: u32,
         largest: u32,
         has_negative_zero: bool,
+        scales_are_exponents: bool,
     }
 
     /// Where scales of `bytes` bytes each go.
@@ -175,7 +176,6 @@ twins! {
         format: Fp8,
         slots: u32,
         columns: u32,
-        scales_are_exponents: bool,
         /// Whether rows can move 16 bytes at a time.
         is_wide: bool,
     }

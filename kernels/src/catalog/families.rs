@@ -2,8 +2,8 @@
 
 use super::{Description, Role, Variant};
 use crate::arguments::{
-    CombineArgs, HandshakeArgs, InboxArgs, MarkArgs, PermuteArgs, ProductArgs, RanksArgs,
-    RouteArgs, SendArgs, SortArgs,
+    CollectArgs, CombineArgs, HandshakeArgs, InboxArgs, MarkArgs, PermuteArgs, PostArgs,
+    ProductArgs, RanksArgs, ReturnsArgs, RouteArgs, SendArgs, SortArgs,
 };
 use crate::twin::Twin;
 use crate::{Target, Vendor};
@@ -115,17 +115,33 @@ families! {
     Handshake(HandshakeArgs) in "exchange/handshake.cu", Signalling {
         "handshake" = "handshake", 256 threads, 33 KiB, everywhere;
     }
-    /// Writes tokens to their ranks.
+    /// Writes a round's tokens to their ranks.
     Send(SendArgs) in "exchange/send.cu", MovingToPeers {
-        "send" = "send", 256 threads, 25 KiB, everywhere;
+        "send" = "send", 256 threads, 33 KiB, everywhere;
     }
-    /// Copies the inbox into the layout.
-    Receive(InboxArgs) in "exchange/inbox.cu", MovingRows {
-        "receive" = "receive", 256 threads, 12 KiB, everywhere;
+    /// Completes the layout from the inbox.
+    Receive(InboxArgs) in "exchange/receive.cu", MovingFromPeers {
+        "receive" = "receive", 256 threads, 33 KiB, everywhere;
     }
     /// Writes the experts' outputs to their tokens' ranks.
-    SendBack(InboxArgs) in "exchange/inbox.cu", MovingToPeers {
+    SendBack(InboxArgs) in "exchange/receive.cu", MovingToPeers {
         "send_back" = "send_back", 256 threads, 12 KiB, everywhere;
+    }
+    /// Writes all tokens to their ranks, with their counts.
+    Post(PostArgs) in "exchange/post.cu", MovingToPeers {
+        "post" = "post", 256 threads, 33 KiB, everywhere;
+    }
+    /// Copies a round of posted tokens into the layout.
+    Collect(CollectArgs) in "exchange/collect.cu", MovingFromPeers {
+        "collect" = "collect", 256 threads, 33 KiB, everywhere;
+    }
+    /// Writes their outputs to their ranks.
+    Answer(InboxArgs) in "exchange/collect.cu", MovingToPeers {
+        "answer" = "answer", 256 threads, 12 KiB, everywhere;
+    }
+    /// Sums each token's rows, once they have come back.
+    CombineReturns(ReturnsArgs) in "exchange/returns.cu", MovingFromPeers {
+        "combine_returns" = "combine_returns", 256 threads, 12 KiB, everywhere;
     }
     /// Writes the clock into the profiler's ring.
     Mark(MarkArgs) in "timeline/mark.cu", Timing {

@@ -19,8 +19,10 @@ pub enum Role {
     Sorting,
     /// Rows in 16-byte loads and stores.
     MovingRows,
-    /// Rows into peers' memory, likewise, and then a fence at system scope.
+    /// Rows into peers' memory, likewise, and then a fence and a flag at system scope.
     MovingToPeers,
+    /// Flags at system scope, and then the rows that peers have written, likewise.
+    MovingFromPeers,
     /// Matrix products.
     Multiplying,
     /// Matrix products on matrix cores.
@@ -29,6 +31,13 @@ pub enum Role {
     Signalling,
     /// The clock, into memory that the host reads meanwhile. It waits for nothing.
     Timing,
+}
+
+impl Role {
+    /// Whether the kernel may signal other devices, or wait for them.
+    pub fn meets_peers(self) -> bool {
+        matches!(self, Self::Signalling | Self::MovingToPeers | Self::MovingFromPeers)
+    }
 }
 
 /// What the variants of a family have in common.

@@ -1,39 +1,102 @@
+use moeity_core::Result;
 use moeity_core::ops::{
-    self, AllToAll, Delivery, Handshake, Matrix, RankSetup, RanksCall, RawStream, SendCall,
+    AllToAll, CombineCall, Delivery, Handshake, LayerTables, Matrix, RankSetup, RanksCall,
+    RawStream, Received, Scales, SendCall, Tokens,
 };
-use moeity_core::{Phase, Result};
 
-use super::rows::{THREADS, columns_of, is_aligned};
+use super::meeting::handshake_bytes;
+use super::rows::{THREADS, columns_of, fp8, is_aligned};
 use super::{Grid, Launcher};
-use crate::Family;
-use crate::arguments::{HandshakeArgs, InboxArgs, RanksArgs, RowIndex, ScaleRows, SendArgs};
-use crate::constants::{DESTINATION_BYTES, NONE, SCAN_SPARE};
+use crate::arguments::{InboxArgs, Outgoing, RanksArgs, ReturnsArgs, ScaleRows, SendArgs};
+use crate::constants::{DESTINATION_BYTES, NONE};
 use crate::twin::Pointer;
+use crate::{Family, Vendor};
 
 /// No more than are resident: the device shares the records out evenly, since only it knows their
-/// number, so a block that had to wait would double the time.
+/// number, so a block that had to wait would double the time. Each block that sends also fences.
 const BLOCKS_PER_PROCESSOR: usize = 3;
 
 /// Each piece of a row looks its record up again, which must stay small beside the piece.
 const FEWEST_PASSES: usize = 2;
 
-fn row_index(setup: &RankSetup) -> RowIndex {
-    let (received, rows) = (&setup.received, setup.received.input.rows);
-    let by_expert = |address| Pointer::to((!setup.form.by_token).then_some(address), rows);
-    RowIndex {
-        indices: Pointer::to(received.indices, rows),
-        offsets: received.offsets.into(),
-        counts: received.counts.into(),
-        row_experts: by_expert(received.experts),
-        block_experts: Pointer::to(received.block_experts, rows),
-        row_weights: by_expert(received.weights),
-        padding: received.padding(),
-        ..RowIndex::empty(received.layout, rows)
-    }
-}
-
 impl Launcher {
-    /// The arguments and the grid of a kernel that moves each record's `rows`.
+    /// The arguments and the grid of a kernel that sends `tokens`.
+    pub(super) fn plan_outgoing(
+        &self,
+        setup: &RankSetup,
+        tokens: &Tokens,
+        most_blocks: usize,
+    ) -> (Outgoing, Grid) {
+        let (rows, scales) = (tokens.rows, tokens.scales);
+        let format = tokens.quantizer.and_then(|call| match call.scales {
+            Scales::Quantize { format, layout, .. } => Some(fp8(format, layout)),
+            _ => None,
+        });
+        let (columns, pass, whole) =
+            if format.is_some() { (rows.cols, 16, 16) } else { columns_of(&rows, false) };
+        // A record takes its place from a cursor once, so one wave moves all of its row.
+        let pass = match setup.delivery {
+            Delivery::Direct => FEWEST_PASSES * pass,
+            _ => columns.next_multiple_of(pass),
+        };
+        let (tiling, grid) = self.tile(rows.rows, columns, pass, most_blocks);
+        let argument = Outgoing {
+            assignments: tokens.assignments.into(),
+            rows: rows.into(),
+            scales: scales.into(),
+            weights: Pointer::to(tokens.weights, rows.rows),
+            tiling,
+            format: format.unwrap_or_default(),
+            columns: columns as u32,
+            scale_bytes: scales.map_or(0, |scales| scales.row_bytes() as u32),
+            scales_are_words: scales.is_some_and(|scales| scales.dtype.size() >= 4),
+            quantizes: format.is_some(),
+            weighs: tokens.quantizer.is_some_and(|call| call.weights.is_some()),
+            is_wide: is_aligned(&rows) && columns.is_multiple_of(whole),
+        };
+        let shared_bytes = grid.threads / self.lanes * setup.slots * DESTINATION_BYTES;
+        (argument, Grid { shared_bytes, ..grid })
+    }
+
+    /// The same for a kernel that fills the layout.
+    pub(super) fn plan_layout(
+        &self,
+        setup: &RankSetup,
+        before: Option<&Handshake>,
+        layer: LayerTables,
+        records: Option<usize>,
+    ) -> (InboxArgs, Grid) {
+        let Received { input, scales, column_major, .. } = setup.received;
+        let (mut argument, grid) = self.plan_inbox(setup, records, input, setup.form.weighs_input);
+        argument.handshake = self.handshake_arguments(setup, layer, before);
+        argument.weighs_rows = setup.form.weighs_input;
+        if let Some((from, to)) = setup.inbox.scales.zip(scales) {
+            argument.scales = ScaleRows::new(to, from.cols, column_major);
+        }
+        let blocks = grid.blocks.min(self.blocks_after(before, grid.blocks));
+        (argument, Grid { blocks, ..grid }.meeting(setup, before, true))
+    }
+
+    /// The same for a kernel that sends a round's outputs home.
+    pub(super) fn plan_outputs(
+        &self,
+        setup: &RankSetup,
+        round: usize,
+        records: Option<usize>,
+    ) -> (InboxArgs, Grid) {
+        let sums = setup.form.reduces && !setup.form.by_token;
+        let (argument, grid) = self.plan_inbox(setup, records, setup.received.output, sums);
+        let argument = InboxArgs {
+            handshake: self.handshake_arguments(setup, LayerTables::default(), None),
+            round: round as u32,
+            sums,
+            weighs_rows: sums && !setup.form.weights_applied,
+            ..argument
+        };
+        (argument, grid)
+    }
+
+    /// What those two share: moving each record's `rows`.
     fn plan_inbox(
         &self,
         setup: &RankSetup,
@@ -45,8 +108,6 @@ impl Launcher {
         let pass = if as_floats { FEWEST_PASSES * pass } else { pass };
         let by_token = |address| Pointer::to(setup.form.by_token.then_some(address), rows.rows);
         let argument = InboxArgs {
-            setup: setup.into(),
-            index: row_index(setup),
             rows: rows.into(),
             token_ids: by_token(received.experts),
             token_weights: by_token(received.weights),
@@ -68,6 +129,10 @@ impl Launcher {
 impl AllToAll for Launcher {
     fn ticks_per_second(&self) -> u64 {
         self.device.clock_rate()
+    }
+
+    fn caches_peer_memory(&self) -> bool {
+        self.target.vendor() == Vendor::Nvidia
     }
 
     unsafe fn find_ranks(
@@ -97,76 +162,43 @@ impl AllToAll for Launcher {
         setup: &RankSetup,
         call: &Handshake,
     ) -> Result<()> {
-        let ticks = setup.deadline.as_secs_f64() * self.ticks_per_second() as f64;
-        let argument = HandshakeArgs {
-            setup: setup.into(),
-            index: row_index(setup),
-            replicas: call.layer.replicas.into(),
-            record: call.layer.record.into(),
-            tokens: call.layer.tokens as u32,
-            deadline: ticks as i64 as u64,
-            phase: call.phase as u32,
-            round: call.round as u32,
-            plans: call.plans.map_or(NONE, |round| round as u32),
-            signals: call.signals,
-            waits: call.waits,
-            blames: call.blames.map_or(NONE, |culprit| culprit as u32),
-        };
-        // Two words, and then either the waits for each peer or two tables by bucket.
-        let words = SCAN_SPARE + 2 + 2 * setup.ranks.max(setup.buckets.count + 1);
-        let plans = call.plans.is_some() || call.phase == Phase::Counts;
+        let argument = self.handshake_arguments(setup, call.layer, Some(call));
         let recorded = call.layer.record.map_or(0, |record| record.experts);
+        let plans = call.plans.is_some() || call.opens;
         let wanted = if plans { setup.buckets.count.max(recorded) } else { 1 };
         let threads = wanted.next_multiple_of(64).min(THREADS);
-        let grid = Grid { blocks: 1, threads, shared_bytes: 4 * words };
+        let grid = Grid { blocks: 1, threads, shared_bytes: handshake_bytes(setup, true) };
         // SAFETY: the kernel stays within the rank's set-up, for which the caller vouches.
         unsafe { self.launch(stream, Family::Handshake.kernel(), grid, &argument) }
     }
 
-    unsafe fn send(&self, stream: RawStream, setup: &RankSetup, call: &SendCall) -> Result<()> {
-        let (row_bytes, pass, whole) = columns_of(&call.rows, false);
-        // A record takes its place from a cursor once, so one wave moves all of its row.
-        let pass = if setup.delivery == Delivery::Direct {
-            FEWEST_PASSES * pass
-        } else {
-            row_bytes.next_multiple_of(pass)
-        };
-        let (tiling, grid) = self.tile(call.rows.rows, row_bytes, pass);
-        let argument = SendArgs {
-            setup: setup.into(),
-            assignments: call.assignments.into(),
-            replicas: call.layer.replicas.into(),
-            record: call.layer.record.filter(|_| call.round == 0).into(),
-            rows: call.rows.into(),
-            scales: call.scales.into(),
-            weights: call.weights.into(),
-            tiling,
-            round: call.round as u32,
-            row_bytes: row_bytes as u32,
-            scale_bytes: call.scales.map_or(0, |scales| scales.row_bytes() as u32),
-            scales_are_words: call.scales.is_some_and(|scales| scales.dtype.size() >= 4),
-            is_wide: is_aligned(&call.rows) && row_bytes.is_multiple_of(whole),
-        };
-        let grid = Grid {
-            shared_bytes: grid.threads / self.lanes * setup.slots * DESTINATION_BYTES,
-            ..grid
-        };
+    unsafe fn send(
+        &self,
+        stream: RawStream,
+        setup: &RankSetup,
+        before: Option<&Handshake>,
+        call: &SendCall,
+    ) -> Result<()> {
+        let most_blocks = self.blocks_after(before, self.processors * BLOCKS_PER_PROCESSOR);
+        let (tokens, grid) = self.plan_outgoing(setup, &call.tokens, most_blocks);
+        let layer = call.tokens.layer;
+        let layer = LayerTables { record: layer.record.filter(|_| call.round == 0), ..layer };
+        let handshake = self.handshake_arguments(setup, layer, before);
+        let argument = SendArgs { handshake, tokens, round: call.round as u32 };
         // SAFETY: the kernel stays within the call and the rank's set-up, for which the caller vouches.
-        unsafe { self.launch(stream, Family::Send.kernel(), grid, &argument) }
+        unsafe {
+            self.launch(stream, Family::Send.kernel(), grid.meeting(setup, before, true), &argument)
+        }
     }
 
     unsafe fn receive(
         &self,
         stream: RawStream,
         setup: &RankSetup,
+        before: Option<&Handshake>,
         records: Option<usize>,
     ) -> Result<()> {
-        let ops::Received { input, scales, column_major, .. } = setup.received;
-        let (mut argument, grid) = self.plan_inbox(setup, records, input, setup.form.weighs_input);
-        argument.weighs_rows = setup.form.weighs_input;
-        if let Some((from, to)) = setup.inbox.scales.zip(scales) {
-            argument.scales = ScaleRows::new(to, from.cols, column_major);
-        }
+        let (argument, grid) = self.plan_layout(setup, before, LayerTables::default(), records);
         // SAFETY: the kernel stays within the rank's set-up, for which the caller vouches.
         unsafe { self.launch(stream, Family::Receive.kernel(), grid, &argument) }
     }
@@ -175,12 +207,30 @@ impl AllToAll for Launcher {
         &self,
         stream: RawStream,
         setup: &RankSetup,
+        round: usize,
         records: Option<usize>,
     ) -> Result<()> {
-        let sums = setup.form.reduces && !setup.form.by_token;
-        let (mut argument, grid) = self.plan_inbox(setup, records, setup.received.output, sums);
-        (argument.sums, argument.weighs_rows) = (sums, sums && !setup.form.weights_applied);
+        let (argument, grid) = self.plan_outputs(setup, round, records);
         // SAFETY: the kernel stays within the rank's set-up, for which the caller vouches.
         unsafe { self.launch(stream, Family::SendBack.kernel(), grid, &argument) }
+    }
+
+    unsafe fn combine_returns(
+        &self,
+        stream: RawStream,
+        setup: &RankSetup,
+        before: Option<&Handshake>,
+        call: &CombineCall,
+    ) -> Result<()> {
+        if before.is_none() && call.output.rows == 0 {
+            return Ok(());
+        }
+        let (combine, grid) =
+            self.plan_combine(call, self.blocks_after(before, self.most_blocks()));
+        let handshake = self.handshake_arguments(setup, LayerTables::default(), before);
+        let (argument, grid) =
+            (ReturnsArgs { handshake, combine }, grid.meeting(setup, before, false));
+        // SAFETY: the kernel stays within the call and the rank's set-up, for which the caller vouches.
+        unsafe { self.launch(stream, Family::CombineReturns.kernel(), grid, &argument) }
     }
 }

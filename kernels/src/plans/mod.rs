@@ -1,6 +1,8 @@
 //! Launch plans: from a validated call to grids and arguments.
 
 mod exchange;
+mod low_latency;
+mod meeting;
 mod multiply;
 mod route;
 mod rows;
@@ -46,7 +48,7 @@ struct Grid {
 
 /// Room for any kernel's argument.
 #[repr(align(8))]
-struct ArgumentBytes([u8; 1024]);
+struct ArgumentBytes([u8; 1280]);
 
 impl Launcher {
     /// # Safety
@@ -92,7 +94,10 @@ impl Operations for Launcher {
             KernelSet::Projection => first(&[Multiply]),
             KernelSet::TiledProjection => tiles::Method::Floats.kernels_on(self.target),
             KernelSet::GatedMlp(shape) => self.mlp_kernels(shape)?,
-            KernelSet::Exchange => first(&[FindRanks, Handshake, Send, Receive, SendBack]),
+            KernelSet::Exchange => {
+                first(&[FindRanks, Handshake, Send, Receive, SendBack, CombineReturns])
+            }
+            KernelSet::LowLatency => first(&[Handshake, Post, Collect, Answer, CombineReturns]),
             KernelSet::Timeline => first(&[Mark]),
         };
         self.device.load(&kernels)

@@ -95,10 +95,19 @@ impl Compiled {
             (Check::Argument, self.argument(assumed)),
             (
                 Check::WideAccess,
-                of_roles(&[Role::MovingRows, Role::MovingToPeers], self.wide_access()),
+                of_roles(
+                    &[Role::MovingRows, Role::MovingToPeers, Role::MovingFromPeers],
+                    self.wide_access(),
+                ),
             ),
             (Check::MatrixLoop, of_roles(&[Role::Tiled], self.matrix_loop())),
-            (Check::SystemScope, of_roles(&[Role::Signalling, Role::Timing], self.system_scope())),
+            (
+                Check::SystemScope,
+                of_roles(
+                    &[Role::Signalling, Role::MovingToPeers, Role::MovingFromPeers, Role::Timing],
+                    self.system_scope(),
+                ),
+            ),
             (Check::SystemScope, of_roles(&[Role::MovingToPeers], self.fences_for_peers())),
             (Check::SystemScope, self.waits_for_write_back()),
             (Check::AddressSpaces, self.address_spaces()),

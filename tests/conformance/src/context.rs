@@ -83,6 +83,8 @@ pub struct Context {
     pub reference: Device,
     /// Differs from case to case, and does not depend on which others run.
     pub seed: u64,
+    /// The protocol of the case's exchanges.
+    pub low_latency: bool,
 }
 
 impl Context {
@@ -93,6 +95,7 @@ impl Context {
             device: Device::new(&target.open(0)?, target.options.graphs)?,
             reference: Device::new(&reference::backend(), false)?,
             seed: case.bytes().fold(target.options.seed, mix),
+            low_latency: case.starts_with("low_latency::"),
         })
     }
 

@@ -5,7 +5,7 @@ use moeity_core::{Arrangement, DType, Layout, ScaleLayout, Spec, Transport};
 use proptest::option::weighted;
 use proptest::prelude::*;
 
-use crate::context::{Checked, Context, each};
+use crate::context::{Checked, Context, each, expect};
 use crate::ranks::{Form, Payload, Setup, all_succeed, on_threads, streams};
 use crate::strategies::{self, chance, layout, one_of, seed, size, within};
 use crate::values::{FLOATS, FP8, Holes, Skew, pick};
@@ -25,7 +25,10 @@ fn payloads() -> impl Strategy<Value = Payload> {
     ]
 }
 
-fn setups(transports: &[Transport]) -> impl Strategy<Value = Setup> + use<> {
+fn setups<'a>(
+    context: &'a Context,
+    transports: &[Transport],
+) -> impl Strategy<Value = Setup> + use<'a> {
     let hidden = prop_oneof![size(1, 300), size(1, 300).prop_map(|vectors| 8 * vectors)];
     let sizes = (
         strategies::spec(300, 64),
@@ -67,7 +70,8 @@ fn setups(transports: &[Transport]) -> impl Strategy<Value = Setup> + use<> {
             Arrangement::Blocks(_) => (layout, capacity),
         };
         let capacity = capacity.map(|rows| least + rows / 8);
-        let base = Setup { spare_slots, records, ..Setup::new(spec, ranks, max_tokens, hidden) };
+        let base =
+            Setup { spare_slots, records, ..Setup::new(context, spec, ranks, max_tokens, hidden) };
         Setup { dtype, form, payload, layout, capacity, weights_applied, transport, seed, ..base }
     })
 }
@@ -83,7 +87,7 @@ fn check_drawn(context: &Context, setup: &Setup) -> Checked {
 }
 
 pub fn random(context: &Context) -> Checked {
-    let setups = setups(&[Transport::Threads, Transport::Threads, Transport::Processes]);
+    let setups = setups(context, &[Transport::Threads, Transport::Threads, Transport::Processes]);
     let setups = setups.prop_filter("sharing needs Linux", |it| {
         cfg!(target_os = "linux") || it.transport == Transport::Threads
     });
@@ -91,7 +95,7 @@ pub fn random(context: &Context) -> Checked {
 }
 
 pub fn through_a_collective(context: &Context) -> Checked {
-    let setups = setups(&[Transport::Collective, Transport::PaddedCollective]);
+    let setups = setups(context, &[Transport::Collective, Transport::PaddedCollective]);
     context.random_share(2, setups, |setup| check_drawn(context, setup))
 }
 
@@ -104,13 +108,13 @@ pub fn in_each_form(
 }
 
 pub fn sixty_four_ranks(context: &Context) -> Checked {
-    let setup = Setup { capacity: Some(16), ..Setup::new(Spec::new(256, 8), 64, 3, 16) };
+    let setup = Setup { capacity: Some(16), ..Setup::new(context, Spec::new(256, 8), 64, 3, 16) };
     setup.check(context, &[setup.step(&mut context.rng(), Skew::Uniform, Holes::None)])
 }
 
 /// A rank with no tokens, one that receives none, one with no experts, and a step with nothing.
 pub fn idle_ranks(context: &Context) -> Checked {
-    in_each_form(context, Setup::new(Spec::new(3, 2), 4, 5, 24), |setup, rng| {
+    in_each_form(context, Setup::new(context, Spec::new(3, 2), 4, 5, 24), |setup, rng| {
         let steps = [[5, 0, 2, 1], [0; 4], [0, 0, 0, 5]]
             .map(|tokens| setup.step_of(rng, &tokens, |_, _, slot| slot as i64));
         setup.check(context, &steps)
@@ -118,7 +122,7 @@ pub fn idle_ranks(context: &Context) -> Checked {
 }
 
 pub fn skipped_and_repeated_ids(context: &Context) -> Checked {
-    let setup = Setup { capacity: Some(7), ..Setup::new(Spec::new(6, 4), 3, 4, 40) };
+    let setup = Setup { capacity: Some(7), ..Setup::new(context, Spec::new(6, 4), 3, 4, 40) };
     in_each_form(context, setup, |setup, rng| {
         let ids = [[-1; 4], [2; 4], [5, -1, 5, 0], [-1, 3, 2, 3]];
         setup.check(
@@ -138,7 +142,7 @@ pub fn odd_shapes(context: &Context) -> Checked {
                 payload,
                 layout,
                 capacity: Some(24),
-                ..Setup::new(Spec::new(32, 4), 12, 3, 2880)
+                ..Setup::new(context, Spec::new(32, 4), 12, 3, 2880)
             };
             setup.check(context, &[setup.step(&mut context.rng(), Skew::Uniform, Holes::None)])
         },
@@ -146,14 +150,14 @@ pub fn odd_shapes(context: &Context) -> Checked {
 }
 
 pub fn many_tokens(context: &Context) -> Checked {
-    let setup = Setup::new(Spec::new(4, 1), 2, 65_536, 2);
+    let setup = Setup::new(context, Spec::new(4, 1), 2, 65_536, 2);
     let id = |_, token: usize, _| (token * token / 7 % 4) as i64;
     setup.check(context, &[setup.step_of(&mut context.rng(), &[65_536, 3], id)])
 }
 
 /// Every token goes to one expert, through a buffer of one row.
 pub fn one_expert(context: &Context) -> Checked {
-    let setup = Setup { capacity: Some(1), ..Setup::new(Spec::new(8, 2), 3, 4, 16) };
+    let setup = Setup { capacity: Some(1), ..Setup::new(context, Spec::new(8, 2), 3, 4, 16) };
     in_each_form(context, setup, |setup, rng| {
         setup.check(context, &[setup.step_of(rng, &[4, 1, 3], |_, _, _| 5)])
     })
@@ -161,8 +165,10 @@ pub fn one_expert(context: &Context) -> Checked {
 
 /// Thousands of handshakes in a row, between ranks that drift apart.
 pub fn many_steps(context: &Context) -> Checked {
-    let (setup, rng) =
-        (Setup { capacity: Some(4), ..Setup::new(Spec::new(4, 2), 2, 3, 8) }, &mut context.rng());
+    let (setup, rng) = (
+        Setup { capacity: Some(4), ..Setup::new(context, Spec::new(4, 2), 2, 3, 8) },
+        &mut context.rng(),
+    );
     let steps: Vec<_> = (0..12 * context.target.options.cases)
         .map(|_| setup.step(rng, Skew::Uniform, Holes::Skipped))
         .collect();
@@ -171,8 +177,10 @@ pub fn many_steps(context: &Context) -> Checked {
 
 /// Two micro-batches, whose halves interleave.
 pub fn two_in_flight(context: &Context) -> Checked {
-    let (setup, rng) =
-        (Setup { capacity: Some(9), ..Setup::new(Spec::new(8, 3), 3, 6, 32) }, &mut context.rng());
+    let (setup, rng) = (
+        Setup { capacity: Some(9), ..Setup::new(context, Spec::new(8, 3), 3, 6, 32) },
+        &mut context.rng(),
+    );
     let streams = streams(context, 3)?;
     let (mut first, mut second) =
         (setup.connect(context, &streams)?, setup.connect(context, &streams)?);
@@ -193,7 +201,7 @@ pub fn two_in_flight(context: &Context) -> Checked {
 
 /// Rank 0 counts again while the others reuse their plans.
 pub fn plan_reused(context: &Context) -> Checked {
-    let setup = Setup { capacity: Some(5), ..Setup::new(Spec::new(8, 3), 3, 6, 32) };
+    let setup = Setup { capacity: Some(5), ..Setup::new(context, Spec::new(8, 3), 3, 6, 32) };
     in_each_form(context, setup, |setup, rng| {
         let (streams, batches) = (streams(context, 3)?, setup.step(rng, Skew::Hot, Holes::Skipped));
         let mut again: Vec<_> =
@@ -221,5 +229,55 @@ pub fn plan_reused(context: &Context) -> Checked {
             },
         ))?;
         ones.iter_mut().chain(&mut twos).try_for_each(|trial| trial.verify())
+    })
+}
+
+/// Steps that are dropped once their rounds are done, between ranks that drift apart.
+pub fn never_combined(context: &Context) -> Checked {
+    let setup = Setup { capacity: Some(9), ..Setup::new(context, Spec::new(6, 2), 3, 6, 32) };
+    let (streams, rng) = (streams(context, 3)?, &mut context.rng());
+    let mut ranks = setup.connect(context, &streams)?;
+    let mut all = [(); 3].map(|()| Vec::new());
+    for _ in 0..9 {
+        let trials = setup.trials(context, &streams, &setup.step(rng, Skew::Hot, Holes::None))?;
+        all.iter_mut().zip(trials).for_each(|(ours, trial)| ours.push(trial));
+    }
+    // In each step one rank leaves out its sum, and so runs ahead.
+    let sums = |rank: usize, step: usize| step % 3 != rank;
+    all_succeed(on_threads(ranks.iter_mut().zip(&mut all), |index, (rank, trials)| {
+        for (number, trial) in trials.iter_mut().enumerate() {
+            let mut step = rank.exchange.dispatch(&rank.stream, trial.inputs.dispatch()?)?;
+            trial.rest.serve(&mut step, &mut std::thread::yield_now)?;
+            if sums(index, number) {
+                step.combine(trial.rest.sum()?)?;
+            }
+        }
+        rank.exchange.synchronize(&rank.stream)
+    }))?;
+    all.iter_mut().enumerate().try_for_each(|(rank, trials)| {
+        let mut summed = trials.iter_mut().enumerate().filter(|(step, _)| sums(rank, *step));
+        summed.try_for_each(|(_, trial)| trial.verify())
+    })
+}
+
+/// The launches of one round, for a batch that one block cannot sort.
+pub fn launches(context: &Context) -> Checked {
+    let payload = Payload::Quantized(DType::F8E4M3Fn, ScaleLayout::RowMajor);
+    let setup = Setup { payload, ..Setup::new(context, Spec::new(16, 8), 1, 600, 8) };
+    in_each_form(context, setup, |setup, rng| {
+        let batches = setup.step_of(rng, &[600], |_, token, slot| ((token + slot) % 16) as i64);
+        let streams = streams(context, 1)?;
+        let (mut ranks, mut trials) =
+            (setup.connect(context, &streams)?, setup.trials(context, &streams, &batches)?);
+        let before = streams[0].backend().launches();
+        trials[0].run(&mut ranks[0].exchange, &mut || ())?;
+        let launches = streams[0].backend().launches().zip(before).map(|(now, then)| now - then);
+        let expected = match setup.form {
+            _ if setup.low_latency => 4,
+            Form::ByToken => 7,
+            _ => 6,
+        };
+        expect("launches", launches, before.map(|_| expected))?;
+        trials[0].verify()
     })
 }

@@ -8,8 +8,8 @@ use crate::context::{Checked, Context, Stop, each, ensure, expect};
 use crate::patiently;
 use crate::ranks::{Rank, Setup, Trial, all_succeed, connect, connect_over, on_threads, streams};
 
-fn setup(ranks: usize) -> Setup {
-    Setup::new(Spec::new(6, 2), ranks, 4, 16)
+fn setup(context: &Context, ranks: usize) -> Setup {
+    Setup::new(context, Spec::new(6, 2), ranks, 4, 16)
 }
 
 fn run_all(ranks: &mut [Rank], trials: &mut [Trial]) -> Vec<Result<()>> {
@@ -39,8 +39,9 @@ fn is_all_nan(trial: &Trial) -> Checked {
 }
 
 pub fn too_many_rounds(context: &Context) -> Checked {
-    each([Transport::Threads, Transport::Collective], |&transport| {
-        let setup = Setup { capacity: Some(5), max_rounds: Some(2), transport, ..setup(3) };
+    each(setup(context, 3).transports(), |&transport| {
+        let setup =
+            Setup { capacity: Some(5), max_rounds: Some(2), transport, ..setup(context, 3) };
         let (streams, skewed) =
             (streams(context, 3)?, setup.step_of(&mut context.rng(), &[4, 4, 3], |_, _, _| 1));
         let (mut ranks, mut trials) =
@@ -59,7 +60,7 @@ pub fn too_many_rounds(context: &Context) -> Checked {
 }
 
 pub fn batch_above_the_limit(context: &Context) -> Checked {
-    let (setup, streams) = (setup(2), streams(context, 2)?);
+    let (setup, streams) = (setup(context, 2), streams(context, 2)?);
     let (mut ranks, larger) = (setup.connect(context, &streams)?, Setup { max_tokens: 5, ..setup });
     let batches = larger.step_of(&mut context.rng(), &[5, 0], |_, _, _| 0);
     let refused =
@@ -96,7 +97,7 @@ fn until_on_time(trial: impl Fn(Duration) -> Checked) -> Checked {
 /// Takes rank 1 as far as the phase that it does not deliver, and returns the survivors' results.
 /// They carry on to the end whatever they hear, as a graph would.
 fn lose_rank(context: &Context, phase: Phase, deadline: Duration, says_so: bool) -> Checked {
-    let (setup, streams) = (setup(3), streams(context, 3)?);
+    let (setup, streams) = (setup(context, 3), streams(context, 3)?);
     // Only rank 0 can miss a deadline, so rank 2 must hear of it from there.
     let mut ranks = connect(&streams, |rank| {
         setup.exchange().deadline(if rank == 0 { deadline } else { Duration::MAX })
@@ -121,7 +122,9 @@ fn lose_rank(context: &Context, phase: Phase, deadline: Duration, says_so: bool)
         let _ = step.combine(trial.rest.sum()?);
         exchange.synchronize(stream)
     });
-    let lost = Err(Error::PeerLost { peer: 1, phase });
+    // At low latency it is the rows that are missed, since the counts come with them.
+    let is_missed = setup.low_latency && phase == Phase::Counts && !says_so;
+    let lost = Err(Error::PeerLost { peer: 1, phase: if is_missed { Phase::Rows } else { phase } });
     expect_loss(&results, &[lost.clone(), Ok(()), lost.clone()])?;
     for index in [0, 2] {
         is_all_nan(&trials[index])?;
@@ -135,9 +138,10 @@ fn lose_rank(context: &Context, phase: Phase, deadline: Duration, says_so: bool)
     works(context, &survivors, &streams, &mut survivors.connect(context, &streams)?)
 }
 
-/// Dispatch sends the first round at once, so only a second can go missing.
+/// Dispatch sends the first round at once, so only a second can go missing. At low latency that is
+/// the second round's outputs.
 fn lose_second_round(context: &Context, deadline: Duration) -> Checked {
-    let (setup, streams) = (Setup { capacity: Some(4), ..setup(2) }, streams(context, 2)?);
+    let (setup, streams) = (Setup { capacity: Some(4), ..setup(context, 2) }, streams(context, 2)?);
     let mut ranks = connect(&streams, |_| setup.exchange().deadline(deadline))?;
     let mut trials = setup.trials(
         context,
@@ -155,7 +159,8 @@ fn lose_second_round(context: &Context, deadline: Duration) -> Checked {
             step.next_round()?.map_or(Ok(()), |round| round.send_back())
         },
     );
-    expect_loss(&results, &[Err(Error::PeerLost { peer: 1, phase: Phase::Rows }), Ok(())])
+    let phase = if setup.low_latency { Phase::Returns } else { Phase::Rows };
+    expect_loss(&results, &[Err(Error::PeerLost { peer: 1, phase }), Ok(())])
 }
 
 pub fn silent_rank(context: &Context) -> Checked {
@@ -184,7 +189,7 @@ pub fn failed_capture(context: &Context) -> Checked {
     if context.device.backend().info().is_host {
         return Err(Stop::Skipped("the CPU backends have no graphs".into()));
     }
-    let (setup, streams) = (setup(2), streams(context, 2)?);
+    let (setup, streams) = (setup(context, 2), streams(context, 2)?);
     let mut ranks = setup.connect(context, &streams)?;
     let trials = setup.trials(
         context,
@@ -202,7 +207,7 @@ pub fn failed_capture(context: &Context) -> Checked {
 }
 
 pub fn mismatch(context: &Context) -> Checked {
-    let (base, streams) = (setup(2), streams(context, 2)?);
+    let (base, streams) = (setup(context, 2), streams(context, 2)?);
     let others: [(&str, ExchangeSpec); 7] = [
         ("hidden", Setup { hidden: 32, ..base }.exchange()),
         ("max_tokens", Setup { max_tokens: 5, ..base }.exchange()),
@@ -230,8 +235,23 @@ pub fn mismatch(context: &Context) -> Checked {
     })
 }
 
+/// The two protocols do not mix, and only one has collectives.
+pub fn other_protocol(context: &Context) -> Checked {
+    let (spec, streams) =
+        (Setup { low_latency: false, ..setup(context, 2) }.exchange(), streams(context, 2)?);
+    let error = connect(&streams, |rank| if rank == 0 { spec } else { spec.low_latency() }).err();
+    let is_named =
+        matches!(&error, Some(Error::Mismatch { peer: 1, field, .. }) if field == "low_latency");
+    ensure!(is_named, "rank 0 got {error:?}");
+    each([Transport::Collective, Transport::PaddedCollective], |&transport| {
+        let size = spec.low_latency().transport(transport).size();
+        ensure!(matches!(size, Err(Error::Invalid { argument: "low_latency", .. })), "{size:?}");
+        Ok(())
+    })
+}
+
 pub fn wrong_addresses(context: &Context) -> Checked {
-    let (spec, streams) = (setup(2).exchange(), streams(context, 2)?);
+    let (spec, streams) = (setup(context, 2).exchange(), streams(context, 2)?);
     let endpoint = |rank: usize| Endpoint::new(&streams[rank], &spec, rank);
     let (gone, rival, taken) = (endpoint(1)?.address().to_vec(), endpoint(0)?, endpoint(1)?);
     let pair = [rival.address().to_vec(), taken.address().to_vec()];

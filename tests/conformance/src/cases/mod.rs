@@ -8,6 +8,7 @@ pub mod formats;
 mod fp8;
 mod invariance;
 mod large;
+mod low_latency;
 mod multiply;
 mod permute;
 mod quantized_rows;
@@ -50,7 +51,15 @@ macro_rules! with_cases {
                 }
                 exchange {
                     random through_a_collective sixty_four_ranks idle_ranks skipped_and_repeated_ids
-                    odd_shapes many_tokens one_expert many_steps two_in_flight plan_reused
+                    odd_shapes many_tokens one_expert many_steps two_in_flight plan_reused never_combined
+                    launches
+                }
+                low_latency {
+                    random sixty_four_ranks idle_ranks skipped_and_repeated_ids odd_shapes many_tokens
+                    one_expert many_steps two_in_flight plan_reused never_combined launches
+                    one_token_a_rank most_slots counted_once stale_placement no_extra_launch
+                    too_many_rounds batch_above_the_limit silent_rank abandoned_step failed_capture
+                    other_protocol
                 }
                 record { random limits under_a_graph no_extra_launch past_four_billion }
                 replicas { one_token_a_rank most_slots counted_once stale_placement no_extra_launch }

@@ -2,21 +2,25 @@
 
 use std::sync::Arc;
 
-use moeity_core::{Error, Placement, Recording, Replicas, Spec, Topology, Transport};
+use moeity_core::{Error, Placement, Recording, Replicas, Spec, Topology};
 
 use super::exchange::in_each_form;
 use crate::context::{Checked, Context, each, ensure, expect};
 use crate::ranks::{Layers, Setup, Trial, all_succeed, on_threads, streams};
 use crate::values::{Holes, Skew};
 
-fn placed(spec: Spec, ranks: usize, max_tokens: usize, spare: usize) -> Setup {
-    Setup { spare_slots: Some(spare), records: true, ..Setup::new(spec, ranks, max_tokens, 8) }
+fn placed(context: &Context, spec: Spec, ranks: usize, max_tokens: usize, spare: usize) -> Setup {
+    Setup {
+        spare_slots: Some(spare),
+        records: true,
+        ..Setup::new(context, spec, ranks, max_tokens, 8)
+    }
 }
 
 /// One token a rank, all for one expert, and padding after it: over the turns, its replicas share
 /// exactly evenly.
 pub fn one_token_a_rank(context: &Context) -> Checked {
-    in_each_form(context, placed(Spec::new(1, 1), 4, 2, 0), |setup, rng| {
+    in_each_form(context, placed(context, Spec::new(1, 1), 4, 2, 0), |setup, rng| {
         let id = |_, token, _| if token == 0 { 0 } else { -1 };
         let steps: Vec<_> = (0..8).map(|_| setup.step_of(rng, &[2, 2, 1, 0], id)).collect();
         let mut rows = [0; 4];
@@ -34,16 +38,20 @@ pub fn one_token_a_rank(context: &Context) -> Checked {
 }
 
 pub fn most_slots(context: &Context) -> Checked {
-    each([Transport::Threads, Transport::Collective], |&transport| {
-        let setup = Setup { transport, ..placed(Spec::new(2048, 4), 2, 20, 1024) };
+    let setup = placed(context, Spec::new(2048, 4), 2, 20, 1024);
+    each(setup.transports(), |&transport| {
+        let setup = Setup { transport, ..setup };
         setup.check(context, &[setup.step(&mut context.rng(), Skew::Hot, Holes::None)])
     })
 }
 
 /// A second payload takes the same replicas and counts for nothing; so does a step that is refused.
 pub fn counted_once(context: &Context) -> Checked {
-    let setup =
-        Setup { capacity: Some(4), max_rounds: Some(1), ..placed(Spec::new(2, 1), 3, 6, 0) };
+    let setup = Setup {
+        capacity: Some(4),
+        max_rounds: Some(1),
+        ..placed(context, Spec::new(2, 1), 3, 6, 0)
+    };
     in_each_form(context, setup, |setup, rng| {
         let (streams, steps) = (
             streams(context, 3)?,
@@ -85,8 +93,9 @@ pub fn counted_once(context: &Context) -> Checked {
 
 /// A rank that has missed an update is named on every rank, before any row moves.
 pub fn stale_placement(context: &Context) -> Checked {
-    each([Transport::Threads, Transport::Collective], |&transport| {
-        let setup = Setup { transport, ..placed(Spec::new(3, 1), 3, 2, 0) };
+    let setup = placed(context, Spec::new(3, 1), 3, 2, 0);
+    each(setup.transports(), |&transport| {
+        let setup = Setup { transport, ..setup };
         let (streams, batches) =
             (streams(context, 3)?, setup.step_of(&mut context.rng(), &[2; 3], |_, _, _| 1));
         let (mut ranks, mut trials) =
@@ -111,7 +120,7 @@ pub fn stale_placement(context: &Context) -> Checked {
 }
 
 pub fn no_extra_launch(context: &Context) -> Checked {
-    in_each_form(context, placed(Spec::new(4, 2), 1, 5, 2), |setup, rng| {
+    in_each_form(context, placed(context, Spec::new(4, 2), 1, 5, 2), |setup, rng| {
         let batches = setup.step_of(rng, &[5], |_, token, slot| ((token + slot) % 4) as i64);
         let launches = |setup: &Setup| -> Checked<_> {
             let streams = streams(context, 1)?;

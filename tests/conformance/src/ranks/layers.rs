@@ -88,7 +88,7 @@ impl Setup {
         let mut slots = ids;
         for (expert, mut rows) in rows.into_iter().enumerate() {
             let replicas = slots_of(row, expert);
-            if self.form == Form::ByToken {
+            if self.form == Form::ByToken || self.low_latency {
                 for (source, index) in rows {
                     let token = index / self.spec.ids_per_token();
                     slots[source][index] = Some(replicas[(token + source + turn) % replicas.len()]);

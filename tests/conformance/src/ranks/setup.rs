@@ -6,6 +6,7 @@ use fastrand::Rng;
 use moeity_core::{DType, ExchangeSpec, Layout, ScaleLayout, Shape, Spec, Transport};
 
 use crate::calls::Optional;
+use crate::context::Context;
 use crate::tensor::Tensor;
 use crate::values::{Holes, IDS, Skew, Values, pick};
 
@@ -38,6 +39,7 @@ pub struct Setup {
     pub max_rounds: Option<usize>,
     pub weights_applied: bool,
     pub transport: Transport,
+    pub low_latency: bool,
     /// With a placement, the slots that a rank has beyond the fewest.
     pub spare_slots: Option<usize>,
     pub records: bool,
@@ -58,7 +60,13 @@ pub struct Batch {
 }
 
 impl Setup {
-    pub fn new(spec: Spec, ranks: usize, max_tokens: usize, hidden: usize) -> Self {
+    pub fn new(
+        context: &Context,
+        spec: Spec,
+        ranks: usize,
+        max_tokens: usize,
+        hidden: usize,
+    ) -> Self {
         Self {
             spec,
             ranks,
@@ -72,6 +80,7 @@ impl Setup {
             max_rounds: None,
             weights_applied: false,
             transport: Transport::Threads,
+            low_latency: context.low_latency,
             spare_slots: None,
             records: false,
             seed: 1,
@@ -87,6 +96,7 @@ impl Setup {
                 .with(self.capacity, ExchangeSpec::capacity)
                 .with(self.max_rounds, ExchangeSpec::max_rounds);
         let spec = if self.weights_applied { spec.weights_applied() } else { spec };
+        let spec = if self.low_latency { spec.low_latency() } else { spec };
         let spec = match self.form {
             Form::Exact => spec,
             Form::PreReduced => spec.pre_reduced(),
@@ -102,6 +112,12 @@ impl Setup {
                 })
             }
         }
+    }
+
+    /// The threads' transport, and a collective if the protocol has one.
+    pub fn transports(&self) -> Vec<Transport> {
+        let collective = (!self.low_latency).then_some(Transport::Collective);
+        [Transport::Threads].into_iter().chain(collective).collect()
     }
 
     pub fn has_column_major_scales(&self) -> bool {

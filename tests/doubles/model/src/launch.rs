@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::slice;
 use std::sync::Arc;
 
-use moeity_kernels::{Kernel, Launch, Role};
+use moeity_kernels::{Kernel, Launch};
 use moeity_sim::MatrixCores;
 
 use crate::memory::Allocation;
@@ -185,7 +185,7 @@ impl State {
                 Residence::Device { coherent } => !coherent && allocation.context != context,
                 Residence::Host { coherent } => !coherent,
             };
-            if is_stale && kernel.role() == Role::Signalling {
+            if is_stale && kernel.role().meets_peers() {
                 return Err(refuse("to remote memory that is not coherent while kernels run"));
             }
             memory.push(allocation);

@@ -9,8 +9,6 @@ use std::sync::{Arc, Condvar, OnceLock};
 use std::time::Instant;
 use std::{ptr, thread};
 
-use moeity_kernels::Role;
-
 use crate::collective::Grouped;
 use crate::launch::Accepted;
 use crate::memory::{Allocation, pointer};
@@ -64,7 +62,7 @@ impl Queue {
 
     fn may_be_spinning(&self) -> bool {
         let signals = |(_, work): &(Handle, Arc<Work>)| match &work.action {
-            Action::Launch(launch) => launch.kernel.role() == Role::Signalling,
+            Action::Launch(launch) => launch.kernel.role().meets_peers(),
             Action::Collective(_) => true,
             _ => false,
         };
