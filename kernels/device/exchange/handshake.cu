@@ -257,7 +257,14 @@ MO_INLINE void meet(const HandshakeArgs& a) {
     if (PLANS != Plans::NOTHING && (a.plans != NONE || state.failure)) {
         plan_round(afresh(a), state, a.plans != NONE ? a.plans : a.round, tables, tables + s.buckets.count + 1, spare);
     }
-    if (thread_index() == 0) *s.plan.state = state;
+    if (thread_index() != 0) return;
+    if (PLANS != Plans::NOTHING) {
+        *s.plan.state = state;
+    } else {
+        // AMD's compilers would keep the unused fields of a whole copy in scratch memory.
+        s.plan.state->failure = state.failure;
+        s.plan.state->rounds = state.rounds;
+    }
 }
 
 MO_INLINE void handshake(const HandshakeArgs& a) { meet<Plans::A_STEP>(a); }

@@ -28,12 +28,13 @@ template <bool WIDE, class Item>
 MO_INLINE void send_quantized(const Outgoing& o, const RankSetup& s, u32 token, const Share& share, const Item* list) {
     const float weight = o.weighs ? as_f32(o.weights[token]) : 1.0f;
     for_each_sixteen<WIDE>(row_at(o.rows, token), o.rows.dtype, share, o.columns, [&](const Eight(&x)[2], u32 column) {
-        const Quantized result = quantize(o.format, x, weight, column < o.columns);
-        const u32 scale = scale_word_at(o.format, column);
-        MO_NO_UNROLL for (u32 slot = 0; slot < s.slots && column < o.columns; ++slot) {
+        const Quantized result = quantize(afresh(o).format, x, weight, column < o.columns);
+        const u32 scale = scale_word_at(afresh(o).format, column);
+        if (column >= o.columns) return;
+        MO_NO_UNROLL for (u32 slot = 0; slot < s.slots; ++slot) {
             if (!list[slot].row_to) continue;
             store_codes<WIDE>(address_of(list[slot].row_to), column, o.columns, result.codes);
-            if (scale != NONE) store(scales_to(s, list[slot]), scale, result.scale_word);
+            if (scale != NONE) store(scales_to(afresh(s), list[slot]), scale, result.scale_word);
         }
     });
 }

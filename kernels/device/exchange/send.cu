@@ -145,7 +145,7 @@ MO_INLINE void list_destinations(const SendArgs& a, u32 token, Destination* list
         list[slot].leader = leader;
     });
     for_each_destination(s, list, [&](u32 slot) {
-        if (list[slot].leader == slot && list[slot].round == a.round) place_record(a, token, list, slot, writes_index);
+        if (list[slot].leader == slot && list[slot].round == a.round) place_record(afresh(a), token, list, slot, writes_index);
     });
 }
 
@@ -187,17 +187,17 @@ MO_INLINE bool travels_in(u32 round, const RankSetup& s, const Destination* list
 
 MO_INLINE void send(const SendArgs& a) {
     meet_first<Plans::A_STEP>(a.handshake);
-    const RankSetup& s = afresh(a).handshake.setup;
+    const RankSetup& s = a.handshake.setup;
     if (a.round >= s.plan.state->rounds) return;
     const Share share = wave_share(a.tokens.tiling, a.tokens.columns);
     Destination* list = reinterpret_cast<Destination*>(shared_memory()) + wave_in_block() * s.slots;
-    for (u32 token = share.first_row; token < a.tokens.rows.count; token += share.step) {
+    for (u32 token = share.first_row; token < afresh(a).tokens.rows.count; token += share.step) {
         list_destinations(afresh(a), token, list, share.begin == 0);
-        if (!travels_in(a.round, s, list)) continue;
+        if (!travels_in(afresh(a).round, afresh(s), list)) continue;
         if (share.begin == 0) write_headers(afresh(a), token, list);
         send_token(afresh(a).tokens, afresh(s), token, share, list);
     }
-    if (has_flags(s)) last_block_signals(afresh(s), [] {});
+    if (has_flags(afresh(s))) last_block_signals(afresh(s), [] {});
 }
 
 }  // namespace mo

@@ -75,8 +75,10 @@ template <bool WIDE>
 MO_INLINE void store_codes(u64 row, u32 column, u32 columns, const Chunk& codes) {
     u8* to = global_bytes(row + column);
     if (WIDE) return store(to, 0, codes);
+    // Opaque, or AMD's compilers keep a mask for each byte across the caller's loop.
+    const u32 left = opaque(columns - column);
     MO_UNROLL for (u32 i = 0; i < 16; ++i) {
-        if (column + i < columns) to[i] = u8(codes.words[i / 4] >> i % 4 * 8);
+        if (i < left) to[i] = u8(codes.words[i / 4] >> i % 4 * 8);
     }
 }
 
