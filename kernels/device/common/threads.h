@@ -49,9 +49,11 @@ MO_INLINE float team_sum(float x) {
 
 // The sum of this lane's value and the earlier lanes'.
 MO_INLINE u32 team_scan(u32 x) {
+    // Opaque, or AMD's compilers keep five masks in scalar registers across the caller's loop.
+    const u32 lane = opaque(team_lane());
     MO_UNROLL for (u32 step = 1; step < TEAM; step *= 2) {
-        const u32 before = team_shuffle(x, (team_lane() - step) % TEAM);
-        if (team_lane() >= step) x += before;
+        const u32 before = team_shuffle(x, (lane - step) % TEAM);
+        if (lane >= step) x += before;
     }
     return x;
 }
