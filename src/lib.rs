@@ -15,7 +15,7 @@ pub use layer::{Forward, Layer, Stage};
 pub use moeity_balance as balance;
 pub use moeity_core::{
     ADDRESS_BYTES, Activation, Backend, Buffer, Combine, CombineInto, Communicator, Counts, DType,
-    DeviceInfo, Dispatch, Element, Endpoint, Error, Exchange, ExchangeSize, ExchangeSpec,
+    DeviceInfo, Dispatch, Element, Endpoint, Error, Event, Exchange, ExchangeSize, ExchangeSpec,
     ExpertBatch, Experts, Faults, GatedMlp, Gather, Graph, Groups, Layout, MlpSpec, MlpWeights,
     Moe, Pass, PassKind, Permute, Phase, Placement, Precision, Projection, Record, Recorder,
     RecorderSpec, Recording, Renormalize, Replicas, Result, Round, RouteInput, Router, Routes,

@@ -5,9 +5,9 @@ mod common;
 use common::*;
 use moeity::backend::{Cpu, InstructionSet, reference};
 use moeity::{
-    Buffer, DType, Error, ExchangeSpec, ExpertBatch, Forward, GatedMlp, Layer, Layout, MlpSpec,
-    MlpWeights, Precision, Projection, Router, ScaleLayout, Spec, Stage, Stream, View, ViewMut,
-    Weight, bf16,
+    Buffer, DType, Error, Exchange, ExchangeSpec, ExpertBatch, Experts, Forward, GatedMlp, Layer,
+    Layout, MlpSpec, MlpWeights, Precision, Projection, Router, ScaleLayout, Spec, Stage, Stream,
+    View, ViewMut, Weight, bf16,
 };
 use moeity_core::fp8::{self, Format};
 use moeity_sim::{Lanes, Simulator};
@@ -112,6 +112,107 @@ fn ranks_with_uneven_batches_have_the_bits_of_one_device() {
             });
         }
     });
+}
+
+#[test]
+fn a_layer_by_token_has_the_bits_of_one_that_is_pre_reduced() {
+    let (model, streams) = (&Model::new(), [1, 2, 1].map(cpu));
+    let outputs = |exchange: ExchangeSpec, gathers: bool| {
+        let ranks = parallel(&streams, &exchange).into_iter().zip(&streams).enumerate();
+        std::thread::scope(|scope| {
+            let ranks = ranks.map(|(rank, (mut layer, stream))| {
+                scope.spawn(move || {
+                    let (tokens, experts) = ([TOKENS, 0, 5][rank], exchange.experts_of(rank));
+                    let Block { input, gate, mut experts, .. } =
+                        model.block(stream, experts, layer.max_rows()?);
+                    let mut output = vec![0.0_f32; tokens * HIDDEN];
+                    let pass = Forward::new(
+                        input.slice_rows(0..tokens)?,
+                        &gate,
+                        ViewMut::new(&mut output, tokens, HIDDEN)?,
+                    );
+                    match gathers {
+                        true => layer.forward(stream, pass, &mut experts),
+                        false => layer.forward(
+                            stream,
+                            pass,
+                            &mut |stream: &Stream, batch: ExpertBatch<'_>| {
+                                experts.run(stream, batch)
+                            },
+                        ),
+                    }
+                    .map(|()| output)
+                })
+            });
+            Vec::from_iter(Vec::from_iter(ranks).into_iter().map(|it| it.join().unwrap().unwrap()))
+        })
+    };
+    for spec in [spec(), spec().weight_on_input()] {
+        let exchange = ExchangeSpec::new(&spec, 3, TOKENS, HIDDEN, DType::F32);
+        let (expected, by_token) = (outputs(exchange.pre_reduced(), true), exchange.by_token());
+        assert!(expected[2].iter().all(|value| value.is_normal()));
+        assert!(outputs(by_token, true) == expected);
+        assert!(outputs(by_token.capacity(20), false) == expected);
+        assert!(outputs(by_token.capacity(20).low_latency(), true) == expected);
+    }
+}
+
+#[test]
+fn a_layer_by_token_replays_on_a_gpu_and_refuses_quantised_rows() -> Result<(), Error> {
+    let stream = &Simulator::new(Lanes::SixtyFour).backend().stream()?;
+    let exchange = ExchangeSpec::new(&spec(), 1, 4, 8, DType::F32).by_token().low_latency();
+    let connect =
+        |spec| Exchange::connect(stream, &spec, 0, |ours| Ok::<_, Error>(vec![ours.to_vec()]));
+    let mut layer = Layer::parallel(stream, connect(exchange)?)?;
+    let (input, ids) = (
+        Buffer::from_slice(stream, &[1.0_f32; 16])?,
+        Buffer::from_slice(stream, &[7, 0, -1, 2, 2, 5])?,
+    );
+    let weights = Buffer::from_slice(stream, &[1.0_f32, 2.0, 4.0, 8.0, 16.0, 32.0])?;
+    let mut output = Buffer::new(stream, 64)?;
+    let (ids, weights) = (ids.view(DType::I32, 2, 3)?, weights.view(DType::F32, 2, 3)?);
+    let pass = Forward::with_routes(
+        input.view(DType::F32, 2, 8)?,
+        ids,
+        weights,
+        output.view_mut(DType::F32, 2, 8)?,
+    );
+    let mut unchanged = |_: &Stream, _: ExpertBatch<'_>| Ok(());
+    // SAFETY: all that the pass uses outlives the one replay.
+    unsafe { stream.capture(|| layer.forward(stream, pass, &mut unchanged)) }?.replay()?;
+    assert_eq!(output.to_vec::<f32>()?, [[3.0; 8], [56.0; 8]].concat());
+
+    let quantized = connect(exchange.quantize(DType::F8E4M3Fn, ScaleLayout::RowMajor))?;
+    assert!(
+        Layer::parallel(stream, quantized)
+            .unwrap_err()
+            .to_string()
+            .contains("quantised rows by token")
+    );
+    Ok(())
+}
+
+#[test]
+fn any_experts_can_be_the_shared_one() -> Result<(), Error> {
+    let (stream, model, tokens) = (&cpu(1), Model::new(), 7);
+    let mut layer = Layer::local(stream, &spec(), Layout::sorted(), LARGEST)?;
+    let Block { input, gate, mut experts, mut shared, .. } =
+        model.block(stream, 0..EXPERTS, layer.max_rows()?);
+    let mut own = |stream: &Stream, mut batch: ExpertBatch<'_>| {
+        assert_eq!(stream.read::<i32>(batch.index().counts)?, [7]);
+        assert_eq!(stream.read::<i32>(batch.index().offsets)?, [0, 7]);
+        let (input, output) = batch.input_and_output();
+        shared.run_dense(stream, input.expect("the tokens are not overwritten"), output)
+    };
+    let mut output = vec![0.0; tokens * HIDDEN];
+    let pass = Forward::new(
+        input.slice_rows(0..tokens)?,
+        &gate,
+        ViewMut::new(&mut output, tokens, HIDDEN)?,
+    );
+    layer.forward(stream, pass.shared_by(&mut own), &mut experts)?;
+    assert!(output == output_of(stream, Layout::sorted(), tokens));
+    Ok(())
 }
 
 #[test]

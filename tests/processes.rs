@@ -18,6 +18,11 @@ use rustix::process::{Signal, getpid, kill_process};
 
 const VICTIM: &str = "MOEITY_TEST_VICTIM";
 const PHASES: [Phase; 3] = [Phase::Counts, Phase::Rows, Phase::Returns];
+/// What is missed if a rank ends before each of those, where the rows come with the counts.
+const LOW_LATENCY_PHASES: [Phase; 3] = [Phase::Rows, Phase::Returns, Phase::Returns];
+const FIRST_LOW_LATENCY: usize = 12;
+/// For a killed rank that a host waits for, which is noticed long before.
+const LONG_DEADLINE: Duration = Duration::from_secs(120);
 
 fn open(is_gpu: bool) -> Stream {
     let backend = if is_gpu {
@@ -29,8 +34,9 @@ fn open(is_gpu: bool) -> Stream {
 }
 
 /// Every rank sends two tokens to expert 0, which takes two rounds.
-fn spec(ranks: usize) -> ExchangeSpec {
+fn spec(ranks: usize, case: usize) -> ExchangeSpec {
     let spec = ExchangeSpec::new(&Spec::new(6, 1), ranks, 2, 1, DType::F32);
+    let spec = if case >= FIRST_LOW_LATENCY { spec.low_latency() } else { spec };
     spec.capacity(ranks).transport(Transport::Processes)
 }
 
@@ -55,14 +61,14 @@ fn step(stream: &Stream, exchange: &mut Exchange, before: impl Fn(Phase)) -> Res
 /// Rank 1 of three. It makes one whole step, and meets its end in the second.
 fn be_the_victim(case: usize) {
     let (stream, mut addresses) = (open(case % 2 == 1), [0; 3 * ADDRESS_BYTES]);
-    let endpoint = Endpoint::new(&stream, &spec(3), 1).unwrap();
+    let endpoint = Endpoint::new(&stream, &spec(3, case), 1).unwrap();
     std::io::stderr().write_all(endpoint.address()).unwrap();
     std::io::stdin().read_exact(&mut addresses).unwrap();
     let mut exchange = endpoint.connect(addresses.as_chunks::<ADDRESS_BYTES>().0).unwrap();
     step(&stream, &mut exchange, |_| ()).unwrap();
     let signal = [Signal::KILL, Signal::STOP][case / 2 % 2];
     let _ = step(&stream, &mut exchange, |phase| {
-        if phase == PHASES[case / 4] {
+        if phase == PHASES[case / 4 % 3] {
             kill_process(getpid(), signal).unwrap();
             // The signal may take a moment to reach this thread.
             thread::sleep(Duration::from_secs(3600));
@@ -98,20 +104,25 @@ fn survive(case: usize, deadline: Duration) -> Result<()> {
     );
 
     let streams = [(); 2].map(|()| open(case % 2 == 1));
-    let impatient = spec(3).deadline(deadline);
+    let is_noticed = case.is_multiple_of(4);
+    let impatient = spec(3, case).deadline(if is_noticed { LONG_DEADLINE } else { deadline });
     let [first, last] =
         [0, 1].map(|index| Endpoint::new(&streams[index], &impatient, 2 * index).unwrap());
     let addresses = [first.address().to_vec(), theirs, last.address().to_vec()];
     victim.stdin.as_mut().unwrap().write_all(&addresses.concat()).unwrap();
     let exchanges = [first, last].map(|endpoint| endpoint.connect(&addresses).unwrap());
 
-    let fresh = [0, 1].map(|rank| Endpoint::new(&streams[rank], &spec(2), rank).unwrap());
+    let fresh = [0, 1].map(|rank| Endpoint::new(&streams[rank], &spec(2, case), rank).unwrap());
     let addresses = &fresh.each_ref().map(|endpoint| endpoint.address().to_vec());
     let results = thread::scope(|scope| {
         let ranks =
             streams.iter().zip(exchanges).zip(fresh).map(|((stream, mut exchange), fresh)| {
                 scope.spawn(move || {
                     let [whole, lost] = [(); 2].map(|()| step(stream, &mut exchange, |_| ()));
+                    assert!(
+                        !is_noticed || exchange.waited_for(1) < LONG_DEADLINE / 2,
+                        "case {case}"
+                    );
                     drop(exchange);
                     [
                         whole,
@@ -127,7 +138,8 @@ fn survive(case: usize, deadline: Duration) -> Result<()> {
     victim.kill().unwrap();
     victim.wait().unwrap();
     for results in results {
-        let lost = Err(Error::PeerLost { peer: 1, phase: PHASES[case / 4] });
+        let phases = if case >= FIRST_LOW_LATENCY { LOW_LATENCY_PHASES } else { PHASES };
+        let lost = Err(Error::PeerLost { peer: 1, phase: phases[case / 4 % 3] });
         let expected = [Ok(vec![4.0, 9.0]), lost, Ok(vec![4.0, 9.0])];
         for (found, expected) in results.unwrap().into_iter().zip(expected) {
             if found != expected && matches!(found, Err(Error::PeerLost { .. })) {
@@ -143,10 +155,12 @@ fn survive(case: usize, deadline: Duration) -> Result<()> {
 fn survivors_name_the_lost_rank_and_carry_on() {
     match env::var(VICTIM) {
         Ok(case) => be_the_victim(case.parse().unwrap()),
-        // The CPU and the simulator, killed and stopped, in three phases.
+        // The CPU and the simulator, killed and stopped, in three phases of two protocols.
         Err(_) => {
             let check = |case| assert_eq!(patiently(|it| survive(case, it)), Ok(()), "case {case}");
-            thread::scope(|scope| (0..12).for_each(|case| _ = scope.spawn(move || check(case))))
+            thread::scope(|scope| {
+                (0..2 * FIRST_LOW_LATENCY).for_each(|case| _ = scope.spawn(move || check(case)))
+            })
         }
     }
 }

@@ -25,7 +25,7 @@ functions! {
     cuMemAlloc_v2 cuMemFree_v2 cuMemHostAlloc cuMemFreeHost
     cuIpcGetMemHandle cuIpcOpenMemHandle_v2 cuIpcCloseMemHandle cuMemGetAddressRange_v2
     cuMemcpyHtoDAsync_v2 cuMemcpyDtoHAsync_v2 cuMemcpyAsync cuMemsetD8Async
-    cuStreamCreate cuStreamDestroy_v2 cuStreamSynchronize cuStreamQuery
+    cuStreamCreate cuStreamDestroy_v2 cuStreamSynchronize cuStreamQuery cuStreamWaitEvent
     cuEventCreate cuEventDestroy_v2 cuEventRecord cuEventSynchronize
     cuStreamBeginCapture_v2 cuStreamIsCapturing cuStreamEndCapture cuThreadExchangeStreamCaptureMode
     cuGraphInstantiateWithFlags cuGraphDestroy cuGraphLaunch cuGraphExecDestroy

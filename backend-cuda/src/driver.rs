@@ -139,6 +139,10 @@ unsafe impl Driver for Context {
         call!(cuEventRecord(event.0 as _, stream.0 as _))
     }
 
+    unsafe fn queue_wait(&self, stream: RawStream, event: RawEvent) -> Result<()> {
+        call!(cuStreamWaitEvent(stream.0 as _, event.0 as _, 0))
+    }
+
     unsafe fn wait_for(&self, event: RawEvent) -> Result<()> {
         call!(cuEventSynchronize(event.0 as _))
     }

@@ -153,6 +153,10 @@ unsafe impl Driver for HipDevice {
         call!(self.hip, hipEventRecord(event.0 as _, stream.0 as _))
     }
 
+    unsafe fn queue_wait(&self, stream: RawStream, event: RawEvent) -> Result<()> {
+        call!(self.hip, hipStreamWaitEvent(stream.0 as _, event.0 as _, 0))
+    }
+
     unsafe fn wait_for(&self, event: RawEvent) -> Result<()> {
         call!(self.hip, hipEventSynchronize(event.0 as _))
     }

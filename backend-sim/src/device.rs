@@ -254,10 +254,16 @@ unsafe impl Runtime for SimulatedDevice {
         unsafe { self.submit(stream, Operation::Record(borrow::<Event>(event.0).clone())) }
     }
 
+    unsafe fn queue_wait(&self, stream: RawStream, event: RawEvent) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.stream(stream).follow(borrow(event.0)) }
+    }
+
     unsafe fn elapsed(&self, start: RawEvent, end: RawEvent) -> Result<Duration> {
         let time = |event: RawEvent| {
             // SAFETY: the caller's promise.
             lock(unsafe { borrow::<Event>(event.0) })
+                .time
                 .ok_or_else(|| Error::invalid("event", "is not recorded, or only in a capture"))
         };
         Ok(time(end)? - time(start)?)

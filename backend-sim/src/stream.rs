@@ -1,6 +1,6 @@
 //! A stream: it runs each operation at once, or records it in a graph.
 
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Instant;
 
 use fastrand::Rng;
@@ -11,8 +11,16 @@ use crate::clock::Peers;
 use crate::grid::{Grid, Worker};
 use crate::lock;
 
-/// The time of the last recording. A graph keeps its events alive.
-pub type Event = Arc<Mutex<Option<Instant>>>;
+/// The last recording. A graph keeps its events alive.
+pub type Event = Arc<Mutex<Recording>>;
+
+#[derive(Default)]
+pub struct Recording {
+    /// When it last ran.
+    pub time: Option<Instant>,
+    /// The capture that it went into, if any.
+    capture: Weak<Mutex<Graph>>,
+}
 
 /// Recorded operations, each with its argument.
 pub type Graph = Vec<(Operation, Vec<u8>)>;
@@ -29,12 +37,20 @@ pub struct Stream {
     worker: Worker,
     /// Gives each launch its own seed.
     rng: Rng,
-    capture: Option<Graph>,
+    /// The capture that this stream began.
+    own: Option<Arc<Mutex<Graph>>>,
+    /// That, or another stream's of which this is a branch. A graph keeps the order of submission.
+    capture: Weak<Mutex<Graph>>,
 }
 
 impl Stream {
     pub fn new(seed: u64) -> Self {
-        Self { worker: Worker::borrow(), rng: Rng::with_seed(seed), capture: None }
+        Self {
+            worker: Worker::borrow(),
+            rng: Rng::with_seed(seed),
+            own: None,
+            capture: Weak::new(),
+        }
     }
 
     /// Runs or records an operation.
@@ -48,8 +64,11 @@ impl Stream {
         argument: &[u8],
         peers: &Peers,
     ) -> Result<()> {
-        if let Some(graph) = &mut self.capture {
-            graph.push((operation.clone(), argument.to_vec()));
+        if let Operation::Record(event) = operation {
+            lock(event).capture = self.capture.clone();
+        }
+        if let Some(graph) = self.capture.upgrade() {
+            lock(&graph).push((operation.clone(), argument.to_vec()));
             return Ok(());
         }
         match *operation {
@@ -67,7 +86,7 @@ impl Stream {
                 // SAFETY: the caller's promise.
                 unsafe { to.pointer::<u8>().write_bytes(byte, bytes) };
             }
-            Operation::Record(ref event) => *lock(event) = Some(Instant::now()),
+            Operation::Record(ref event) => lock(event).time = Some(Instant::now()),
         }
         Ok(())
     }
@@ -84,19 +103,31 @@ impl Stream {
         Ok(())
     }
 
+    /// Work outside a capture has run already, so only an event of one has any effect.
+    pub fn follow(&mut self, event: &Event) -> Result<()> {
+        let Recording { time, capture } = &*lock(event);
+        if !self.is_capturing() {
+            self.capture = capture.clone();
+        } else if !self.capture.ptr_eq(capture) && (time.is_some() || capture.strong_count() > 0) {
+            return Err(Error::invalid("event", "was recorded outside the stream's capture"));
+        }
+        Ok(())
+    }
+
     pub fn is_capturing(&self) -> bool {
-        self.capture.is_some()
+        self.capture.strong_count() > 0
     }
 
     pub fn begin_capture(&mut self) -> Result<()> {
         if self.is_capturing() {
             return Err(Error::invalid("stream", "is capturing a graph already"));
         }
-        self.capture = Some(Graph::new());
+        self.capture = Arc::downgrade(self.own.insert(Arc::default()));
         Ok(())
     }
 
     pub fn end_capture(&mut self) -> Result<Graph> {
-        self.capture.take().ok_or_else(|| Error::invalid("stream", "is not capturing a graph"))
+        let graph = self.own.take().map(|graph| std::mem::take(&mut *lock(&graph)));
+        graph.ok_or_else(|| Error::invalid("stream", "is not capturing a graph"))
     }
 }

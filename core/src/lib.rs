@@ -12,6 +12,7 @@ mod backend;
 mod buffer;
 mod dtype;
 mod error;
+mod event;
 mod exchange;
 mod experts;
 pub mod fork;
@@ -39,6 +40,7 @@ pub use backend::{Backend, DeviceInfo};
 pub use buffer::{Buffer, Shape};
 pub use dtype::{DType, Element};
 pub use error::{Error, Phase, Result};
+pub use event::Event;
 pub use exchange::{
     ADDRESS_BYTES, CombineInto, Communicator, Dispatch, Endpoint, Exchange, ExchangeSize,
     ExchangeSpec, Round, Routes, Step, TokenBatch, Transport,

@@ -3,9 +3,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::backend::unique_id;
-use crate::ops::{Matrix, RawEvent, RawGraph, RawStream, Runtime};
+use crate::ops::{Matrix, RawGraph, RawStream, Runtime};
 use crate::view::Place;
-use crate::{Backend, DType, Element, Error, Result, View, ViewMut};
+use crate::{Backend, DType, Element, Error, Event, Result, View, ViewMut};
 
 /// An ordered queue of work on one backend. On the CPU the work is done when a call returns.
 #[derive(Clone, Debug)]
@@ -55,6 +55,27 @@ impl Stream {
     pub fn synchronize(&self) -> Result<()> {
         // SAFETY: `self` keeps the stream valid.
         unsafe { self.runtime().synchronize(self.raw) }
+    }
+
+    /// Holds back this stream's later work until that before the event's last recording has run. The
+    /// host does not wait. If the event is of a capture, this stream becomes a branch of that graph.
+    pub fn wait(&self, event: &Event) -> Result<()> {
+        self.serves(&event.backend)?;
+        // SAFETY: the stream and the event are live, and of this runtime.
+        unsafe { self.runtime().queue_wait(self.raw, event.raw) }
+    }
+
+    /// [`Self::wait`]s for all that `other` has queued so far.
+    pub fn join(&self, other: &Self) -> Result<()> {
+        let mut event = Event::new(&self.backend)?;
+        event.record(other)?;
+        self.wait(&event)
+    }
+
+    /// A new stream, whose work follows all that this one has queued so far.
+    pub fn fork(&self) -> Result<Self> {
+        let branch = Self::create(&self.backend)?;
+        branch.join(self).map(|()| branch)
     }
 
     /// Waits, and returns a view's elements row by row. `T` is the view's type, or `u8` for its
@@ -186,42 +207,6 @@ impl Stream {
 fn run_bytes(matrix: &Matrix) -> usize {
     let rows = if matrix.is_contiguous() { matrix.rows } else { 1 };
     (rows * matrix.row_bytes()).max(1)
-}
-
-/// A point in a stream's work.
-#[derive(Debug)]
-pub(crate) struct Event {
-    backend: Backend,
-    raw: RawEvent,
-}
-
-impl Event {
-    pub fn new(backend: &Backend) -> Result<Self> {
-        Ok(Self { raw: backend.runtime().create_event()?, backend: backend.clone() })
-    }
-
-    /// The caller has checked that the stream serves the event's backend.
-    pub fn record(&mut self, stream: &Stream) -> Result<()> {
-        // SAFETY: the stream and the event are live, and of this runtime.
-        unsafe { self.backend.runtime().record(stream.raw, self.raw) }
-    }
-
-    /// Waits for the work before the last recording.
-    pub fn wait(&self) -> Result<()> {
-        self.since(self).map(drop)
-    }
-
-    fn since(&self, start: &Self) -> Result<Duration> {
-        // SAFETY: both events are live.
-        unsafe { self.backend.runtime().elapsed(start.raw, self.raw) }
-    }
-}
-
-impl Drop for Event {
-    fn drop(&mut self) {
-        // SAFETY: the event came from this runtime and is not used again.
-        let _ = unsafe { self.backend.runtime().destroy_event(self.raw) };
-    }
 }
 
 /// Work recorded by [`Stream::capture`].

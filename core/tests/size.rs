@@ -16,6 +16,16 @@ fn memory_follows_the_capacity_and_not_the_ranks() {
 }
 
 #[test]
+fn an_inbox_holds_a_round_or_at_low_latency_every_token() {
+    let (spec, row) = (deepseek(8, 128).capacity(2000), 7168 * 2);
+    let (default, low) = (spec.size().unwrap(), spec.low_latency().size().unwrap());
+    assert_eq!((default.uncached_only_bytes, low.uncached_only_bytes), (2000 * row, 0));
+    // Every rank's tokens, and a row for each of our assignments. Headers and counts are the rest.
+    assert_eq!(low.peer_bytes / row, 8 * 128 + 128 * 8 + 8);
+    assert_eq!(low.expert_row_bytes, default.expert_row_bytes);
+}
+
+#[test]
 fn the_capacity_has_a_default_and_is_clamped_to_the_worst_case() {
     let capacity = |spec: ExchangeSpec| spec.size().unwrap().capacity;
     assert_eq!(capacity(deepseek(32, 4096)), 2 * 4096 * 8);

@@ -4,8 +4,8 @@ use std::fmt;
 
 use moeity_core::sizes::at_most;
 use moeity_core::{
-    Error, GatedMlp, Projection, Record, Replicas, Result, RouteInput, Shape, Shared, Status,
-    Stream, View, ViewMut,
+    Error, ExpertBatch, Experts, GatedMlp, Projection, Record, Replicas, Result, RouteInput,
+    RowIndex, Shape, Shared, Status, Stream, View, ViewMut,
 };
 use moeity_profile::Profiler;
 
@@ -39,6 +39,11 @@ enum Source<'a> {
     Routes(View<'a>, View<'a>),
 }
 
+enum SharedExpert<'a, 'w> {
+    Bundled(&'a mut GatedMlp<'w>),
+    Other(&'a mut dyn Experts),
+}
+
 /// Where a pass gets its ids and weights.
 #[expect(clippy::large_enum_variant, reason = "a pass must not allocate")]
 pub(super) enum Routing<'a> {
@@ -53,7 +58,7 @@ pub struct Forward<'a, 'w> {
     pub(super) output: ViewMut<'a>,
     source: Source<'a>,
     bias: Option<View<'a>>,
-    shared: Option<&'a mut GatedMlp<'w>>,
+    shared: Option<SharedExpert<'a, 'w>>,
     shared_gate: Option<&'a Projection<'a>>,
     pub(super) expert_map: Option<View<'a>>,
     pub(super) replicas: Option<(&'a Replicas, usize)>,
@@ -122,7 +127,13 @@ impl<'a, 'w> Forward<'a, 'w> {
 
     /// Adds a shared expert's output. In a parallel layer it runs while the tokens travel.
     pub fn shared(self, expert: &'a mut GatedMlp<'w>) -> Self {
-        Self { shared: Some(expert), ..self }
+        Self { shared: Some(SharedExpert::Bundled(expert)), ..self }
+    }
+
+    /// Like [`Self::shared`], for a GEMM of your own. Its batch has the tokens as the rows of one
+    /// expert, and an index of only counts, offsets and the total.
+    pub fn shared_by(self, expert: &'a mut dyn Experts) -> Self {
+        Self { shared: Some(SharedExpert::Other(expert)), ..self }
     }
 
     /// Weighs the shared expert by the sigmoid of this projection's one output (Qwen).
@@ -250,12 +261,18 @@ impl<'a, 'w> Forward<'a, 'w> {
     pub(super) fn run_shared<'s>(
         &mut self,
         stream: &Stream,
+        index: RowIndex<'_>,
         mut rows: ViewMut<'s>,
         mut logits: ViewMut<'s>,
     ) -> Result<Option<Shared<'s>>> {
         let Some(expert) = &mut self.shared else { return Ok(None) };
         self.spans.enter(stream, Stage::Shared)?;
-        expert.run_dense(stream, self.input, rows.reborrow())?;
+        match expert {
+            SharedExpert::Bundled(expert) => expert.run_dense(stream, self.input, rows.reborrow()),
+            SharedExpert::Other(expert) => {
+                expert.run(stream, ExpertBatch::new(self.input, rows.reborrow(), index))
+            }
+        }?;
         let mut shared = Shared::new(rows.into_view());
         if let Some(gate) = self.shared_gate {
             gate.run(stream, self.input, logits.reborrow())?;

@@ -3,8 +3,7 @@
 use moeity_core::limits::MAX_HIDDEN;
 use moeity_core::sizes::at_most;
 use moeity_core::{
-    Buffer, Combine, DType, Error, ExpertBatch, Experts, Gather, Layout, Moe, Permute, Result,
-    RowIndex, Shape, Sort, Stream,
+    Buffer, Combine, DType, Error, Experts, Layout, Moe, Permute, Result, Shape, Sort, Stream,
 };
 
 use super::forward::{Forward, Routing, Stage};
@@ -39,7 +38,7 @@ impl Local {
         views: TokenViews<'_>,
         experts: &mut dyn Experts,
     ) -> Result<()> {
-        let TokenViews { mut ids, mut weights, logits, shared, shared_gate } = views;
+        let TokenViews { mut ids, mut weights, logits, shared, shared_gate, dense } = views;
         let routing = pass.routing(stream, logits)?;
         // The shares are all-reduced, which would count an identity expert on every device.
         if moe.spec().local_experts.is_some() && moe.spec().identity_experts > 0 {
@@ -48,21 +47,7 @@ impl Local {
         let (layout, input) = (self.layout, pass.input);
         let shape = (input.dtype(), input.rows(), input.cols());
         let mut sorted = SortViews::split(&mut self.workspace, moe, layout, shape)?;
-        let has_blocks = layout.block_size().is_some();
-        let sort = Sort::new(layout)
-            .positions(sorted.positions.reborrow())
-            .counts(sorted.counts.reborrow())
-            .offsets(sorted.offsets.reborrow())
-            .indices(sorted.indices.reborrow())
-            .row_experts(sorted.row_experts.reborrow())
-            .row_weights(sorted.row_weights.reborrow())
-            .total(sorted.total.reborrow())
-            .scratch(sorted.scratch);
-        let sort = has_blocks
-            .then(|| sorted.block_experts.reborrow())
-            .into_iter()
-            .fold(sort, Sort::block_experts);
-        let sort = pass.expert_map.into_iter().fold(sort, Sort::expert_map);
+        let sort = pass.expert_map.into_iter().fold(sorted.sort(layout), Sort::expert_map);
         let sort =
             pass.replicas.into_iter().fold(sort, |sort, (all, layer)| sort.replicas(all, layer));
         let sort = pass.record.into_iter().fold(sort, Sort::record);
@@ -79,37 +64,25 @@ impl Local {
         };
         pass.reached(Stage::Route)?;
 
-        let positions = sorted.positions.into_view();
         let gathers = experts.can_gather() && !layout.packed_indices;
         pass.spans.enter(stream, Stage::Dispatch)?;
         if !gathers {
-            let permute = Permute::new(input, positions, sorted.rows.reborrow());
+            let permute = Permute::new(input, sorted.positions.as_view(), sorted.rows.reborrow());
             moe.permute(stream, permute.weights(weights))?;
         }
         pass.reached(Stage::Dispatch)?;
-        let shared = pass.run_shared(stream, shared, shared_gate)?;
+        let shared = pass.run_shared(stream, dense, shared, shared_gate)?;
 
-        let mut index =
-            RowIndex::new(layout, sorted.counts.into_view(), sorted.offsets.into_view());
-        let mut gather = Gather::new(sorted.indices.into_view(), moe.spec().ids_per_token());
-        index.indices = Some(gather.indices);
-        index.row_experts = Some(sorted.row_experts.into_view());
-        index.block_experts = has_blocks.then(|| sorted.block_experts.into_view());
-        index.row_weights = Some(sorted.row_weights.into_view());
-        index.total = Some(sorted.total.into_view());
-        pass.spans.enter_experts(stream, index.counts)?;
-        gather.weights = index.row_weights.filter(|_| moe.spec().weight_on_input);
-        let batch = match gathers {
-            true => ExpertBatch::gathered(input, gather, sorted.rows.reborrow(), index),
-            false => ExpertBatch::in_place(sorted.rows.reborrow(), index),
-        };
+        let all = (layout, layout.experts(moe.spec()));
+        let batch = sorted.batch(moe.spec(), all, gathers.then_some(input))?;
+        pass.spans.enter_experts(stream, batch.index().counts)?;
         experts.run(stream, batch)?;
         pass.reached(Stage::Experts)?;
 
         pass.spans.enter(stream, Stage::Combine)?;
         let combine = Combine::permuted(
             sorted.rows.into_view(),
-            positions,
+            sorted.positions.into_view(),
             ids,
             weights,
             pass.output.reborrow(),

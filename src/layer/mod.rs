@@ -1,5 +1,6 @@
 //! A whole MoE block in one call, from the stages that an engine could chain itself.
 
+mod by_token;
 mod forward;
 mod local;
 mod parallel;
@@ -11,6 +12,7 @@ use moeity_core::{
     Buffer, Error, Exchange, Experts, Layout, Moe, Result, Shape, Spec, Stream, View,
 };
 
+use self::by_token::ByToken;
 use self::local::Local;
 use self::workspace::TokenViews;
 
@@ -25,6 +27,8 @@ pub struct Layer {
     /// The activations' type, the most tokens, and the hidden size.
     largest: Shape,
     routes: Buffer,
+    /// Row n is 0, n, n: the index of n rows of one expert, which a pass could not upload.
+    dense: Buffer,
     /// Tokens of the last pass.
     tokens: usize,
 }
@@ -32,7 +36,7 @@ pub struct Layer {
 #[derive(Debug)]
 enum Path {
     Local(Local),
-    Parallel(Box<Exchange>),
+    Parallel(Box<Exchange>, Option<Box<ByToken>>),
 }
 
 impl Layer {
@@ -60,7 +64,8 @@ impl Layer {
         Self::new(stream, moe, largest, || Ok(path))
     }
 
-    /// One rank of a layer whose experts are spread over `exchange`, which receives by expert.
+    /// One rank of a layer whose experts are spread over `exchange`. If that receives by token, the
+    /// layer sorts what arrives, and its experts get rows in [`Layout::sorted`].
     pub fn parallel(stream: &Stream, exchange: Exchange) -> Result<Self> {
         Self::take_exchange(stream, &mut Some(exchange))
     }
@@ -69,15 +74,13 @@ impl Layer {
     #[doc(hidden)]
     pub fn take_exchange(stream: &Stream, exchange: &mut Option<Exchange>) -> Result<Self> {
         let gone = || Error::invalid("exchange", "has been taken");
-        let spec = *exchange.as_ref().ok_or_else(gone)?.spec();
-        if spec.is_by_token() {
-            return Err(Error::invalid(
-                "exchange",
-                "receives by token, but a layer's experts take rows by expert",
-            ));
-        }
+        let (spec, rank) = exchange.as_ref().map(|it| (*it.spec(), it.rank())).ok_or_else(gone)?;
         let moe = routed_plan(stream, spec.model())?;
-        let path = || Ok(Path::Parallel(Box::new(exchange.take().ok_or_else(gone)?)));
+        let by_token = spec
+            .is_by_token()
+            .then(|| ByToken::new(stream, &spec, rank).map(Box::new))
+            .transpose()?;
+        let path = || Ok(Path::Parallel(Box::new(exchange.take().ok_or_else(gone)?), by_token));
         Self::new(stream, moe, spec.largest_batch(), path)
     }
 
@@ -88,14 +91,17 @@ impl Layer {
         path: impl FnOnce() -> Result<Path>,
     ) -> Result<Self> {
         let routes = Buffer::new(stream, TokenViews::bytes(moe.spec(), largest))?;
-        Ok(Self { moe, largest, routes, tokens: 0, path: path()? })
+        let dense = Vec::from_iter((0..=largest.1 as i32).flat_map(|rows| [0, rows, rows]));
+        let dense = Buffer::from_slice(stream, &dense)?;
+        Ok(Self { moe, largest, routes, dense, tokens: 0, path: path()? })
     }
 
     /// The most rows that the experts get in one batch, padding included.
     pub fn max_rows(&self) -> Result<usize> {
         match &self.path {
             Path::Local(local) => local.layout.rows(self.moe.spec(), self.largest.1),
-            Path::Parallel(exchange) => Ok(exchange.spec().size()?.batch_rows),
+            Path::Parallel(_, Some(by_token)) => Ok(by_token.max_rows),
+            Path::Parallel(exchange, None) => Ok(exchange.spec().size()?.batch_rows),
         }
     }
 
@@ -103,7 +109,7 @@ impl Layer {
     pub fn exchange(&mut self) -> Option<&mut Exchange> {
         match &mut self.path {
             Path::Local(_) => None,
-            Path::Parallel(exchange) => Some(exchange),
+            Path::Parallel(exchange, _) => Some(exchange),
         }
     }
 
@@ -113,7 +119,7 @@ impl Layer {
         let (dtype, _, hidden) = self.largest;
         let shape = (dtype, self.tokens, hidden);
         let TokenViews { ids, weights, .. } =
-            TokenViews::split(&mut self.routes, self.moe.spec(), shape)?;
+            TokenViews::split(&mut self.routes, &self.dense, self.moe.spec(), shape)?;
         Ok((ids.into_view(), weights.into_view()))
     }
 
@@ -126,7 +132,7 @@ impl Layer {
         experts: &mut dyn Experts,
     ) -> Result<()> {
         let shape = pass.check(self.largest, self.moe.spec().logits())?;
-        pass.spans.describe(self.moe.spec(), shape, matches!(self.path, Path::Parallel(_)));
+        pass.spans.describe(self.moe.spec(), shape, matches!(self.path, Path::Parallel(..)));
         let queued = self.queue(stream, &mut pass, shape, experts);
         queued.and(pass.spans.leave(stream))
     }
@@ -138,13 +144,18 @@ impl Layer {
         shape: Shape,
         experts: &mut dyn Experts,
     ) -> Result<()> {
-        let views = TokenViews::split(&mut self.routes, self.moe.spec(), shape)?;
+        let views = TokenViews::split(&mut self.routes, &self.dense, self.moe.spec(), shape)?;
         self.tokens = if pass.has_routes() { 0 } else { shape.1 };
         match &mut self.path {
             Path::Local(local) => local.forward(stream, &self.moe, pass, views, experts),
-            Path::Parallel(exchange) => {
-                parallel::forward(exchange, stream, &self.moe, pass, views, experts)
-            }
+            Path::Parallel(exchange, by_token) => parallel::forward(
+                (exchange, by_token.as_deref_mut()),
+                stream,
+                &self.moe,
+                pass,
+                views,
+                experts,
+            ),
         }
     }
 }

@@ -2,18 +2,19 @@
 
 use moeity_core::{CombineInto, Dispatch, Error, Exchange, Experts, Moe, Result, Stream};
 
+use super::by_token::ByToken;
 use super::forward::{Forward, Routing, Stage};
 use super::workspace::TokenViews;
 
 pub fn forward(
-    exchange: &mut Exchange,
+    (exchange, mut by_token): (&mut Exchange, Option<&mut ByToken>),
     stream: &Stream,
     moe: &Moe,
     pass: &mut Forward<'_, '_>,
     views: TokenViews<'_>,
     experts: &mut dyn Experts,
 ) -> Result<()> {
-    let TokenViews { mut ids, mut weights, logits, shared, shared_gate } = views;
+    let TokenViews { mut ids, mut weights, logits, shared, shared_gate, dense } = views;
     let routing = pass.routing(stream, logits)?;
     if pass.expert_map.is_some() {
         return Err(Error::invalid("expert_map", "does not apply to a parallel layer"));
@@ -35,14 +36,18 @@ pub fn forward(
     let mut step =
         exchange.dispatch(stream, pass.status.into_iter().fold(dispatch, Dispatch::status))?;
     pass.reached(Stage::Dispatch)?;
-    let shared = pass.run_shared(stream, shared, shared_gate)?;
+    let shared = pass.run_shared(stream, dense, shared, shared_gate)?;
     // A further round's dispatch counts as combine: only `next_round` knows if there is one.
     pass.spans.enter(stream, Stage::Dispatch)?;
     while let Some(mut round) = step.next_round()? {
         pass.reached(Stage::Dispatch)?;
-        let batch = round.batch()?;
-        pass.spans.enter_experts(stream, batch.index().counts)?;
-        experts.run(stream, batch)?;
+        if let Some(by_token) = &mut by_token {
+            by_token.run(stream, round.tokens()?, &mut pass.spans, experts)?;
+        } else {
+            let batch = round.batch()?;
+            pass.spans.enter_experts(stream, batch.index().counts)?;
+            experts.run(stream, batch)?;
+        }
         pass.reached(Stage::Experts)?;
         pass.spans.enter(stream, Stage::Combine)?;
         round.send_back()?;

@@ -700,6 +700,11 @@ pub struct Hip {
     pub hipStreamDestroy: unsafe extern "C" fn(stream: hipStream_t) -> hipError_t,
     pub hipStreamQuery: unsafe extern "C" fn(stream: hipStream_t) -> hipError_t,
     pub hipStreamSynchronize: unsafe extern "C" fn(stream: hipStream_t) -> hipError_t,
+    pub hipStreamWaitEvent: unsafe extern "C" fn(
+        stream: hipStream_t,
+        event: hipEvent_t,
+        flags: ::std::os::raw::c_uint,
+    ) -> hipError_t,
     pub hipEventCreate: unsafe extern "C" fn(event: *mut hipEvent_t) -> hipError_t,
     pub hipEventRecord: unsafe extern "C" fn(event: hipEvent_t, stream: hipStream_t) -> hipError_t,
     pub hipEventDestroy: unsafe extern "C" fn(event: hipEvent_t) -> hipError_t,
@@ -833,6 +838,7 @@ impl Hip {
         let hipStreamQuery = unsafe { __library.get(b"hipStreamQuery\0") }.map(|sym| *sym)?;
         let hipStreamSynchronize =
             unsafe { __library.get(b"hipStreamSynchronize\0") }.map(|sym| *sym)?;
+        let hipStreamWaitEvent = unsafe { __library.get(b"hipStreamWaitEvent\0") }.map(|sym| *sym)?;
         let hipEventCreate = unsafe { __library.get(b"hipEventCreate\0") }.map(|sym| *sym)?;
         let hipEventRecord = unsafe { __library.get(b"hipEventRecord\0") }.map(|sym| *sym)?;
         let hipEventDestroy = unsafe { __library.get(b"hipEventDestroy\0") }.map(|sym| *sym)?;
@@ -894,6 +900,7 @@ impl Hip {
             hipStreamDestroy,
             hipStreamQuery,
             hipStreamSynchronize,
+            hipStreamWaitEvent,
             hipEventCreate,
             hipEventRecord,
             hipEventDestroy,
@@ -996,6 +1003,14 @@ impl Hip {
     }
     pub unsafe fn hipStreamSynchronize(&self, stream: hipStream_t) -> hipError_t {
         unsafe { (self.hipStreamSynchronize)(stream) }
+    }
+    pub unsafe fn hipStreamWaitEvent(
+        &self,
+        stream: hipStream_t,
+        event: hipEvent_t,
+        flags: ::std::os::raw::c_uint,
+    ) -> hipError_t {
+        unsafe { (self.hipStreamWaitEvent)(stream, event, flags) }
     }
     pub unsafe fn hipEventCreate(&self, event: *mut hipEvent_t) -> hipError_t {
         unsafe { (self.hipEventCreate)(event) }

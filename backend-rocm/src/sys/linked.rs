@@ -35,6 +35,7 @@ pub fn table() -> Result<Hip, String> {
             hipIpcGetMemHandle hipIpcOpenMemHandle hipIpcCloseMemHandle hipMemGetAddressRange
             hipMemcpyAsync hipMemsetAsync
             hipStreamCreateWithFlags hipStreamDestroy hipStreamSynchronize hipStreamQuery
+            hipStreamWaitEvent
             hipEventCreate hipEventDestroy hipEventRecord hipEventSynchronize hipEventElapsedTime
             hipStreamBeginCapture hipStreamIsCapturing hipStreamEndCapture hipThreadExchangeStreamCaptureMode
             hipGraphInstantiateWithFlags hipGraphDestroy hipGraphLaunch hipGraphExecDestroy

@@ -23,6 +23,8 @@ const ROW: usize = 2 * HIDDEN;
 const TOP_K: usize = 8;
 /// So few that rows are cut as finely as they can be, which costs the most lookups.
 const TOKENS: usize = 8;
+const RANKS: usize = 8;
+const SIGNALLING: [&str; 4] = ["send", "send_back", "post", "answer"];
 
 fn stream(lanes: Lanes) -> Stream {
     let processors = if lanes == Lanes::ThirtyTwo { 132 } else { 304 };
@@ -88,7 +90,12 @@ fn check(work: &str, lanes: Lanes, launches: &[Counts], kernel: &str, least: [us
     assert!(read >= least[0] && written >= least[1], "the counter misses accesses of {kernel}");
     assert!(ratio <= 1.05, "{kernel}{work} moves {ratio:.3} of the minimum");
     assert!(wide >= 0.95, "{kernel}{work} moves {wide:.3} of its bytes 16 at a time");
-    assert_eq!(total(|it| it.barriers), 0, "the waves of {kernel} wait for one another");
+    // Before a block's one fence, its waves meet. The one that counts at low latency has more to do.
+    let barriers = if kernel == "post" { 4 } else { usize::from(SIGNALLING.contains(&kernel)) };
+    assert!(
+        launches.clone().all(|it| it.barriers <= barriers),
+        "the waves of {kernel} wait for one another"
+    );
 }
 
 #[test]
@@ -149,8 +156,9 @@ fn row_movers_stay_near_the_minimum() -> Result<()> {
     for lanes in LANES {
         on_one_device(lanes)?;
         for (is_pre_reduced, rounds) in [(false, 1), (true, 1), (false, 4)] {
-            between_ranks(lanes, is_pre_reduced, rounds)?;
+            between_ranks(lanes, Case { is_pre_reduced, is_low_latency: false, rounds })?;
         }
+        between_ranks(lanes, Case { is_pre_reduced: false, is_low_latency: true, rounds: 1 })?;
     }
     Ok(())
 }
@@ -184,10 +192,18 @@ fn on_one_device(lanes: Lanes) -> Result<()> {
     Ok(())
 }
 
-/// The bytes are those of all ranks together.
-fn between_ranks(lanes: Lanes, is_pre_reduced: bool, rounds: usize) -> Result<()> {
-    const RANKS: usize = 8;
-    let streams = [(); RANKS].map(|()| stream(lanes));
+#[derive(Clone, Copy)]
+struct Case {
+    is_pre_reduced: bool,
+    is_low_latency: bool,
+    rounds: usize,
+}
+
+/// The bytes are those of all ranks together. They share a device, so that each handshake is a launch
+/// of its own and does not count as moving rows.
+fn between_ranks(lanes: Lanes, case: Case) -> Result<()> {
+    let (Case { is_pre_reduced, is_low_latency, rounds }, device) = (case, stream(lanes));
+    let streams = [(); RANKS].map(|()| device.backend().stream().unwrap());
     let route = |(stream, seed)| routes(stream, deepseek(), TOKENS, false, seed);
     let routes = streams.iter().zip(1..).map(route).collect::<Result<Vec<_>>>()?;
 
@@ -205,35 +221,95 @@ fn between_ranks(lanes: Lanes, is_pre_reduced: bool, rounds: usize) -> Result<()
         records.extend(rows.iter().enumerate().map(|(row, it)| (it.1, row / capacity, rank)));
     }
     let reads = BTreeSet::from_iter(records.iter().map(|&(token, round, _)| (token, round)));
-    let [reads, records, rows] =
-        [reads.len(), records.len(), RANKS * TOKENS * TOP_K].map(|n| n * ROW);
+    let count_of = |&(token, round, rank): &(usize, usize, usize)| {
+        received[rank]
+            .iter()
+            .enumerate()
+            .filter(|(row, it)| (it.1, row / capacity) == (token, round))
+            .count()
+    };
+    let spread = records.iter().filter(|record| count_of(record) > 1).count();
+    let [reads, records, spread, rows] =
+        [reads.len(), records.len(), spread, RANKS * TOKENS * TOP_K].map(|n| n * ROW);
 
-    let spec = ExchangeSpec::new(&deepseek(), RANKS, TOKENS, HIDDEN, BF16).capacity(capacity);
-    let spec = if is_pre_reduced { spec.pre_reduced() } else { spec };
+    let launches = exchange(&streams, &routes, case, capacity)?.concat();
+    if is_pre_reduced {
+        check(", pre-reduced", lanes, &launches, "send_back", [rows, records]);
+    } else if is_low_latency {
+        check("", lanes, &launches, "post", [reads, records]);
+        check("", lanes, &launches, "collect", [records, rows]);
+        check("", lanes, &launches, "answer", [rows, rows]);
+    } else {
+        let work = if rounds == 1 { String::new() } else { format!(", {rounds} rounds") };
+        // On NVIDIA a token lands in its first row, and is read again only if it has more.
+        let copied =
+            if lanes == Lanes::ThirtyTwo { [spread, rows - records] } else { [records, rows] };
+        check(&work, lanes, &launches, "send", [reads, records]);
+        check(&work, lanes, &launches, "receive", copied);
+        check(&work, lanes, &launches, "send_back", [rows, rows]);
+    }
+    Ok(())
+}
+
+#[test]
+#[cfg_attr(not(sanitizer = "traffic"), ignore = "needs MOEITY_SANITIZER=traffic")]
+fn an_exchange_takes_few_launches_and_fences() -> Result<()> {
+    for (lanes, is_low_latency) in LANES.into_iter().flat_map(|it| [(it, false), (it, true)]) {
+        let streams = [(); 2].map(|()| stream(lanes));
+        let routes = [
+            routes(&streams[0], qwen(), TOKENS, false, 1)?,
+            routes(&streams[1], qwen(), TOKENS, false, 2)?,
+        ];
+        let ids = [routes[0].ids.to_vec::<i32>()?, routes[1].ids.to_vec()?].concat();
+        let first = ids.iter().filter(|&&id| id < 64).count();
+        for rounds in [1, 3] {
+            let case = Case { is_pre_reduced: false, is_low_latency, rounds };
+            let capacity = first.max(ids.len() - first).div_ceil(rounds);
+            for launches in exchange(&streams, &routes, case, capacity)? {
+                assert_eq!(
+                    launches.len(),
+                    if is_low_latency { 2 + 2 * rounds } else { 2 + 3 * rounds }
+                );
+                for Counts { kernel, blocks, fences, .. } in launches {
+                    // The last block fences again, to acquire what the others released.
+                    let signals = SIGNALLING.contains(&&kernel["moeity_".len()..]);
+                    let allowed = if signals { blocks..=blocks + 1 } else { 0..=0 };
+                    assert!(
+                        allowed.contains(&fences),
+                        "{kernel}: {fences} fences in {blocks} blocks"
+                    );
+                }
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Each rank's launches of one step.
+fn exchange(
+    streams: &[Stream],
+    routes: &[Routes],
+    case: Case,
+    capacity: usize,
+) -> Result<Vec<Vec<Counts>>> {
+    let spec = ExchangeSpec::new(routes[0].moe.spec(), streams.len(), TOKENS, HIDDEN, BF16)
+        .capacity(capacity);
+    let spec = if case.is_pre_reduced { spec.pre_reduced() } else { spec };
+    let spec = if case.is_low_latency { spec.low_latency() } else { spec };
     let endpoints = streams.iter().enumerate().map(|(rank, it)| Endpoint::new(it, &spec, rank));
     let endpoints = endpoints.collect::<Result<Vec<_>>>()?;
     let addresses: Vec<_> = endpoints.iter().map(|it| it.address().to_vec()).collect();
     let exchanges = endpoints.into_iter().map(|it| it.connect(&addresses));
     let mut exchanges = exchanges.collect::<Result<Vec<_>>>()?;
-    let launches: Vec<_> = thread::scope(|scope| {
+    let launches = thread::scope(|scope| {
         let ranks =
-            exchanges.iter_mut().zip(&streams).zip(&routes).map(|((exchange, stream), routes)| {
+            exchanges.iter_mut().zip(streams).zip(routes).map(|((exchange, stream), routes)| {
                 scope.spawn(move || count(|| step(exchange, stream, routes).unwrap()))
             });
-        Vec::from_iter(ranks).into_iter().flat_map(|rank| rank.join().unwrap()).collect()
+        Vec::from_iter(ranks).into_iter().map(|rank| rank.join().unwrap()).collect()
     });
-    assert_eq!(exchanges[0].rounds(), rounds);
-
-    if is_pre_reduced {
-        check(", pre-reduced", lanes, &launches, "send_back", [rows, records]);
-        return Ok(());
-    }
-    let work = if rounds == 1 { String::new() } else { format!(", {rounds} rounds") };
-    check(&work, lanes, &launches, "send", [reads, records]);
-    check(&work, lanes, &launches, "receive", [records, rows]);
-    check(&work, lanes, &launches, "send_back", [rows, rows]);
-    assert_eq!(launches.len(), RANKS * (4 + 6 * rounds));
-    Ok(())
+    assert_eq!(exchanges[0].rounds(), case.rounds);
+    Ok(launches)
 }
 
 fn step(exchange: &mut Exchange, stream: &Stream, routes: &Routes) -> Result<()> {

@@ -12,8 +12,13 @@ fn the_bytes_do_not_depend_on_the_capacity_or_the_transport() {
         let call = || run(&sandbox, "deepseek_v3").flag("--backend", backend);
         let expected = call().succeeds().bytes;
         for (transport, flags) in transports.iter().flat_map(|it| {
-            ["--ranks 3 --capacity 1", "--ranks 12 --capacity 9 --steps 2", "--ranks 1"]
-                .map(|flags| (it, flags))
+            [
+                "--ranks 3 --capacity 1",
+                "--ranks 12 --capacity 9 --steps 2",
+                "--ranks 1",
+                "--ranks 3 --capacity 2 --low-latency",
+            ]
+            .map(|flags| (it, flags))
         }) {
             assert!(
                 call().flag("--transport", transport).words(flags).succeeds().bytes == expected,
@@ -37,7 +42,12 @@ fn too_many_rounds_gives_the_least_capacity_that_serves() {
 #[test]
 fn a_short_soak_finds_no_mismatch() {
     let sandbox = Sandbox::new();
-    for flags in ["--backend cpu --steps 2000", "--backend sim64 --steps 60 --ranks 3"] {
+    for flags in [
+        "--backend cpu --steps 2000",
+        "--backend sim64 --steps 60 --ranks 3",
+        "--backend cpu --steps 2000 --low-latency",
+        "--backend sim32 --steps 60 --ranks 3 --low-latency",
+    ] {
         let report = sandbox.moeity("soak --json").words(flags).succeeds().json();
         assert!(report["rounds"].as_u64() > report["steps"].as_u64(), "{report}");
     }

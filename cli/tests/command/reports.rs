@@ -47,7 +47,7 @@ fn check_names_the_device_and_each_case() {
     let text = sandbox.moeity("check --backend cpu --only fp8 --threads 3").succeeds().stdout;
     assert!(text.contains("3 threads") && text.ends_with("3 passed, 0 failed\n"), "{text}");
     let names = sandbox.moeity("check --list --only one_expert").succeeds().stdout;
-    assert_eq!(names, "broke::one_expert\nexchange::one_expert\n");
+    assert_eq!(names, "broke::one_expert\nexchange::one_expert\nlow_latency::one_expert\n");
     sandbox.moeity("check --only nonsense").fails(2, &["no case has `nonsense`"]);
 }
 

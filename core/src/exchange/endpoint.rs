@@ -10,11 +10,11 @@ use super::memory::{Allocations, ArenaParts, Memory, SORT_BYTES_PER_BUCKET};
 use super::report::Report;
 use super::shared_card::SharedCardBarrier;
 use super::{Communicator, Exchange, ExchangeSpec, Holdings, Transport};
+use crate::Event;
 use crate::fork::Process;
 use crate::host::shared::Presence;
 use crate::limits::at_most;
 use crate::ops::{Address, Delivery, KernelSet, Peer};
-use crate::stream::Event;
 use crate::{Buffer, Error, Result, Stream};
 
 /// One rank of an exchange over peer memory, before it knows the others.

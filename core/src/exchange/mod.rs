@@ -27,9 +27,9 @@ pub use round::{Round, TokenBatch};
 pub use spec::{ExchangeSize, ExchangeSpec, Transport};
 pub use step::{Routes, Step};
 
+use crate::Event;
 use crate::fork::Process;
 use crate::ops::report as word;
-use crate::stream::Event;
 use crate::{Buffer, Error, Phase, Result, Stream};
 
 /// One rank's end of an all-to-all. [`Exchange::connect`], an [`Endpoint`] or [`Exchange::over`]

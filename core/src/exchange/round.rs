@@ -120,4 +120,10 @@ impl<'a> TokenBatch<'a> {
     pub fn output(&mut self) -> ViewMut<'_> {
         self.output.reborrow()
     }
+
+    /// Both at once. The input is `None` if the output's rows hold it, and are to be overwritten.
+    pub fn input_and_output(&mut self) -> (Option<View<'_>>, ViewMut<'_>) {
+        let is_apart = self.input.matrix != self.output.view.matrix;
+        (is_apart.then_some(self.input), self.output.reborrow())
+    }
 }

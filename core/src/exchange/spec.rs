@@ -218,6 +218,18 @@ impl ExchangeSpec {
         self.by_token
     }
 
+    /// For a layer: whether tokens arrive as they are, with no scales.
+    #[doc(hidden)]
+    pub fn has_plain_payload(&self) -> bool {
+        self.payload == Payload::plain(self.dtype, self.hidden)
+    }
+
+    /// For a layer: whether the experts' GEMM applies the weights.
+    #[doc(hidden)]
+    pub fn has_weights_applied(&self) -> bool {
+        self.weights_applied
+    }
+
     /// The experts that `rank` holds: a run of ids. The first ranks take one more if they must.
     /// With a placement these are its slots.
     pub fn experts_of(&self, rank: usize) -> std::ops::Range<usize> {

@@ -218,7 +218,7 @@ impl<'a> Step<'a> {
             // The counts come with the rows.
             self.receive(0)?;
         }
-        self.attempt(phase, |exchange| exchange.planned.wait())?;
+        self.attempt(phase, |exchange| exchange.planned.synchronize())?;
         self.exchange().failure()?;
         let rounds = self.exchange().rounds();
         self.progress.rounds = Some(rounds);

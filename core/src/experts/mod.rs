@@ -174,6 +174,11 @@ impl<'a> ExpertBatch<'a> {
         self.output.reborrow()
     }
 
+    /// Both at once. The input is `None` if the output's rows hold it, and are to be overwritten.
+    pub fn input_and_output(&mut self) -> (Option<View<'_>>, ViewMut<'_>) {
+        (self.input, self.output.reborrow())
+    }
+
     /// Which rows are whose.
     pub fn index(&self) -> RowIndex<'a> {
         self.index

@@ -175,6 +175,10 @@ unsafe impl Runtime for HostRuntime {
         Ok(())
     }
 
+    unsafe fn queue_wait(&self, _: RawStream, _: RawEvent) -> Result<()> {
+        Ok(())
+    }
+
     unsafe fn elapsed(&self, start: RawEvent, end: RawEvent) -> Result<Duration> {
         // SAFETY: an event is a boxed instant.
         let read = |event: RawEvent| unsafe { Address(event.0).pointer::<Instant>().read() };

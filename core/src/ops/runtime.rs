@@ -98,6 +98,8 @@ pub unsafe trait Runtime: Send + Sync + 'static {
     unsafe fn destroy_event(&self, event: RawEvent) -> Result<()>;
     /// Queues recording the time.
     unsafe fn record(&self, stream: RawStream, event: RawEvent) -> Result<()>;
+    /// Queues waiting for an event's last recording, if it has one.
+    unsafe fn queue_wait(&self, stream: RawStream, event: RawEvent) -> Result<()>;
     /// Waits for `end`, and returns the time between two recorded events.
     unsafe fn elapsed(&self, start: RawEvent, end: RawEvent) -> Result<Duration>;
 

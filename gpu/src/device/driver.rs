@@ -82,6 +82,8 @@ pub unsafe trait Driver: Sized + Send + Sync + 'static {
     unsafe fn destroy_event(&self, event: RawEvent) -> Result<()>;
     /// Queues recording the time.
     unsafe fn record(&self, stream: RawStream, event: RawEvent) -> Result<()>;
+    /// Queues waiting for an event.
+    unsafe fn queue_wait(&self, stream: RawStream, event: RawEvent) -> Result<()>;
     /// Waits for an event.
     unsafe fn wait_for(&self, event: RawEvent) -> Result<()>;
     /// The time between two finished events.

@@ -179,6 +179,10 @@ unsafe impl<D: Driver> Runtime for Gpu<D> {
         forward!(self.record(stream, event))
     }
 
+    unsafe fn queue_wait(&self, stream: RawStream, event: RawEvent) -> Result<()> {
+        forward!(self.queue_wait(stream, event))
+    }
+
     unsafe fn elapsed(&self, start: RawEvent, end: RawEvent) -> Result<Duration> {
         interrupt::poll(|| match forward!(self.milliseconds(end, end)) {
             Err(Error::Driver { code: NOT_READY, .. }) => Ok(false),

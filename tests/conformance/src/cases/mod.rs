@@ -16,6 +16,7 @@ mod record;
 mod replicas;
 mod route;
 mod sort;
+mod streams;
 mod tiles;
 mod timeline;
 
@@ -63,6 +64,7 @@ macro_rules! with_cases {
                 }
                 record { random limits under_a_graph no_extra_launch past_four_billion }
                 replicas { one_token_a_rank most_slots counted_once stale_placement no_extra_launch }
+                streams { fork_and_join branch_of_a_graph }
                 timeline { random replayed_steps }
                 failure {
                     too_many_rounds batch_above_the_limit silent_rank abandoned_step mismatch

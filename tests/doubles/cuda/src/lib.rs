@@ -111,6 +111,7 @@ entry_points! { Cuda, driver:
     Starts fn cuEventCreate(out: Out<Handle>, flags: c_uint) { out.set(driver.create_event(flags)?) }
     Ends fn cuEventDestroy_v2(event: Handle) { driver.destroy_event(event) }
     Starts fn cuEventRecord(event: Handle, stream: Handle) { driver.record(event, stream) }
+    Starts fn cuStreamWaitEvent(stream: Handle, event: Handle, flags: c_uint) { driver.queue_wait(stream, event, flags) }
     Ends fn cuEventSynchronize(event: Handle) { driver.synchronize_event(event) }
     Starts fn cuEventElapsedTime(out: Out<f32>, start: Handle, end: Handle) {
         out.set(driver.elapsed(start, end)?)

@@ -107,6 +107,7 @@ entry_points! { Hip, driver:
     }
     Ends fn hipEventDestroy(event: Handle) { driver.destroy_event(event) }
     Starts fn hipEventRecord(event: Handle, stream: Handle) { driver.record(event, stream) }
+    Starts fn hipStreamWaitEvent(stream: Handle, event: Handle, flags: c_uint) { driver.queue_wait(stream, event, flags) }
     Ends fn hipEventSynchronize(event: Handle) { driver.synchronize_event(event) }
     Starts fn hipEventElapsedTime(out: Out<f32>, start: Handle, end: Handle) {
         out.set(driver.elapsed(start, end)?)

@@ -17,6 +17,14 @@ pub(crate) struct Capture {
     work: Option<Vec<Work>>,
 }
 
+/// A stream's part in a capture that another began. The graph keeps the order of submission.
+#[derive(Clone, Copy)]
+pub(crate) struct Branch {
+    origin: Handle,
+    /// Whether some other stream of the capture has waited for its work since the last was added.
+    pub is_joined: bool,
+}
+
 impl Capture {
     pub fn add(&mut self, work: Work) -> Result {
         self.work.as_mut().ok_or_else(invalidated)?.push(work);
@@ -52,22 +60,52 @@ impl State {
         Ok(())
     }
 
+    /// The capture that a stream has begun, or is a branch of.
+    pub(crate) fn capture_of(&mut self, stream: Handle) -> Result<Option<&mut Capture>> {
+        let origin = self.origin_of(stream)?;
+        Ok(self.streams.get(origin)?.capture.as_mut())
+    }
+
+    fn origin_of(&mut self, stream: Handle) -> Result<Handle> {
+        Ok(self.streams.get(stream)?.branch.map_or(stream, |branch| branch.origin))
+    }
+
+    /// Makes `stream` wait for an event that `source` recorded in a capture.
+    pub(crate) fn follow_capture(&mut self, stream: Handle, source: Handle) -> Result {
+        Status::CapturedEvent
+            .unless(self.capture_of(source)?.is_some(), "its capture has ended")?;
+        let origin = self.origin_of(source)?;
+        if self.capture_of(stream)?.is_none() {
+            self.streams.get(stream)?.branch = Some(Branch { origin, is_joined: true });
+        }
+        Status::CaptureUnsupported
+            .unless(self.origin_of(stream)? == origin, "two captures would merge")?;
+        self.streams.get(source)?.branch.iter_mut().for_each(|branch| branch.is_joined = true);
+        Ok(())
+    }
+
     /// 0 if the stream is not capturing, 1 if it is, and 2 if its capture is invalid.
     pub fn capture_status(&mut self, stream: Handle) -> Result<u32> {
         let stream = self.resolve_stream(stream)?;
-        let capture = self.streams.get(stream)?.capture.as_ref();
+        let capture = self.capture_of(stream)?;
         Ok(capture.map_or(0, |capture| if capture.work.is_some() { 1 } else { 2 }))
     }
 
     /// Ends a capture, and stores its graph, or null on failure.
     pub fn end_capture(&mut self, stream: Handle, out: Out<Handle>) -> Result {
         out.set(0)?;
-        let stream = self.resolve_stream(stream)?;
-        let stream = self.streams.get(stream)?;
+        let origin = self.resolve_stream(stream)?;
+        let branches = self
+            .streams
+            .values_mut()
+            .filter_map(|it| it.branch.take_if(|branch| branch.origin == origin));
+        let unjoined = branches.filter(|branch| !branch.is_joined).count();
+        let stream = self.streams.get(origin)?;
         Status::IllegalState.unless(stream.capture.is_some(), "the stream is not capturing")?;
         let may_end = |it: &mut Capture| it.mode == RELAXED || it.thread == thread::current().id();
         let capture = stream.capture.take_if(may_end);
         let capture = capture.ok_or_else(|| Status::CaptureWrongThread.because("another began"))?;
+        Status::CaptureInvalidated.unless(unjoined == 0, "a branch was not joined")?;
         let graph = Graph { context: stream.context, work: capture.work.ok_or_else(invalidated)? };
         if self.thread().is_failing { Ok(()) } else { out.set(self.graphs.add(graph)) }
     }

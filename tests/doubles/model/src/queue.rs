@@ -31,6 +31,7 @@ pub(crate) enum Action {
     Copy { to: usize, from: usize, bytes: usize },
     Fill { to: usize, byte: u8, bytes: usize },
     Record(Arc<OnceLock<Instant>>),
+    Wait(Mark),
 }
 
 /// A point in a queue: after its first `position` pieces of work.
@@ -75,10 +76,11 @@ impl State {
     pub(crate) fn submit(&mut self, stream: Handle, work: Work) -> Result {
         let context = self.streams.get(stream)?.context;
         self.check_fault(context)?;
-        let stream = self.streams.get(stream)?;
-        if let Some(capture) = &mut stream.capture {
+        self.streams.get(stream)?.branch.iter_mut().for_each(|branch| branch.is_joined = false);
+        if let Some(capture) = self.capture_of(stream)? {
             return capture.add(work);
         }
+        let stream = self.streams.get(stream)?;
         let queue = &mut self.queues[stream.end.queue];
         queue.work.push_back((context, Arc::new(work)));
         stream.end.position = queue.finished + queue.len() as u64;
@@ -185,6 +187,9 @@ impl Driver {
 
     fn run(&mut self, context: Handle, work: &Work) -> Result {
         self.check_alive(work)?;
+        if let Action::Wait(mark) = work.action {
+            self.drain(mark);
+        }
         self.kernels_run += u64::from(matches!(work.action, Action::Launch(_)));
         let is_ptx = matches!(&work.action, Action::Launch(launch) if launch.ptx.is_some());
         self.kernels_run_as_ptx += u64::from(is_ptx);
@@ -203,6 +208,7 @@ impl Action {
                 Self::Copy { to, from, bytes } => ptr::copy(pointer(from), pointer(to), bytes),
                 Self::Fill { to, byte, bytes } => pointer(to).write_bytes(byte, bytes),
                 Self::Record(ref time) => _ = time.set(Instant::now()),
+                Self::Wait(_) => {}
                 Self::Collective(ref grouped) => grouped.perform()?,
                 Self::Launch(ref accepted) => accepted.run(seed, global)?,
             }

@@ -4,7 +4,7 @@ use std::sync::{Arc, OnceLock};
 use std::thread::{self, ThreadId};
 use std::time::Instant;
 
-use crate::capture::Capture;
+use crate::capture::{Branch, Capture};
 use crate::queue::{Action, Mark, Work};
 use crate::state::State;
 use crate::{Driver, Handle, Result, Status};
@@ -29,6 +29,8 @@ pub(crate) struct Stream {
     /// Its last work.
     pub end: Mark,
     pub capture: Option<Capture>,
+    /// Set while it is a branch of another stream's capture.
+    pub branch: Option<Branch>,
 }
 
 impl Stream {
@@ -46,7 +48,8 @@ pub(crate) struct Event {
 #[derive(Clone)]
 enum Record {
     Never,
-    Captured,
+    /// In the capture that this stream is part of.
+    Captured(Handle),
     Queued(Mark, Arc<OnceLock<Instant>>),
 }
 
@@ -65,7 +68,7 @@ impl State {
         let users = |&queue: &usize| self.streams.values().filter(|s| s.end.queue == queue).count();
         let own = queues.clone().skip(1).min_by_key(users).filter(|_| kind == Kind::NonBlocking);
         let end = Mark { queue: own.unwrap_or(queues.start), position: 0 };
-        Ok(self.streams.add(Stream { context, kind, end, capture: None }))
+        Ok(self.streams.add(Stream { context, kind, end, capture: None, branch: None }))
     }
 
     /// The stream that a caller's handle means on this thread.
@@ -116,11 +119,28 @@ impl State {
         Status::InvalidHandle.unless(is_own, "the event and the stream are of two contexts")?;
         let time = Arc::new(OnceLock::new());
         self.submit(stream, Work { action: Action::Record(time.clone()), memory: Vec::new() })?;
-        self.events.get(event)?.record = match self.streams.get(stream)? {
-            Stream { capture: Some(_), .. } => Record::Captured,
-            Stream { end, .. } => Record::Queued(*end, time),
+        let end = self.streams.get(stream)?.end;
+        self.events.get(event)?.record = match self.capture_of(stream)? {
+            Some(_) => Record::Captured(stream),
+            None => Record::Queued(end, time),
         };
         Ok(())
+    }
+
+    /// Queues waiting for an event's last recording.
+    pub fn queue_wait(&mut self, stream: Handle, event: Handle, flags: u32) -> Result {
+        let stream = self.resolve_stream(stream)?;
+        Status::InvalidValue.unless(flags == 0, "flags that are not modelled")?;
+        match self.events.get(event)?.record {
+            Record::Never => Ok(()),
+            Record::Captured(source) => self.follow_capture(stream, source),
+            Record::Queued(mark, _) => match self.capture_of(stream)? {
+                Some(capture) => Err(capture.invalidate()),
+                None => {
+                    self.submit(stream, Work { action: Action::Wait(mark), memory: Vec::new() })
+                }
+            },
+        }
     }
 
     /// Milliseconds between two events that have happened.
@@ -146,7 +166,7 @@ impl Driver {
     /// Waits for a stream.
     pub fn synchronize_stream(&mut self, stream: Handle) -> Result {
         let stream = self.resolve_stream(stream)?;
-        if let Some(capture) = &mut self.streams.get(stream)?.capture {
+        if let Some(capture) = self.capture_of(stream)? {
             return Err(capture.invalidate());
         }
         self.refuse_during_capture()?;
@@ -158,7 +178,7 @@ impl Driver {
     /// Succeeds if a stream has no work left.
     pub fn query_stream(&mut self, stream: Handle) -> Result {
         let stream = self.resolve_stream(stream)?;
-        if let Some(capture) = &mut self.streams.get(stream)?.capture {
+        if let Some(capture) = self.capture_of(stream)? {
             return Err(capture.invalidate());
         }
         let &mut Stream { context, end, .. } = self.streams.get(stream)?;
@@ -174,7 +194,7 @@ impl Driver {
         let context = *context;
         match *record {
             Record::Never => {}
-            Record::Captured => return Err(Status::CapturedEvent.because("it is in a graph")),
+            Record::Captured(_) => return Err(Status::CapturedEvent.because("it is in a graph")),
             Record::Queued(mark, _) => self.drain(mark),
         }
         self.check_fault(context)
