@@ -45,6 +45,10 @@ MO_INLINE void multiply_add(float (&sums)[Fragments::SUMS], const Chunk (&weight
         else d = MO_PRODUCT_BF16(__builtin_bit_cast(Shorts, a), __builtin_bit_cast(Shorts, b), d);
     }
     MO_UNROLL for (u32 i = 0; i < Fragments::SUMS; ++i) sums[i] = d[i];
+#if defined(__GFX11__)
+    // The scheduler would load so many operands ahead that the largest tile spills.
+    __builtin_amdgcn_sched_barrier(0);
+#endif
 }
 
 // Copies go through registers, so these are never called.

@@ -13,9 +13,10 @@ struct Fetched {
     // Up to three pieces, then four single bytes or scales.
     Chunk chunks[4];
     // A piece that starts `skew` bytes into a word has a head, three whole words and a tail. Head and tail are each one
-    // load, so if one has three bytes, its outer byte is `odd`.
-    u32 tails[3], odd, skew;
+    // load, so if one has three bytes, its outer byte is at ODD. Only a single piece can have such a skew.
+    u32 tails[3], skew;
 };
+constexpr u32 ODD = 1;
 
 template <u32 INDEX>
 MO_INLINE void fetch_words(const u8* at, u32 skew, Fetched& to) {
@@ -26,9 +27,9 @@ MO_INLINE void fetch_words(const u8* at, u32 skew, Fetched& to) {
     } else if (INDEX > 0 || skew == 2) {
         words[0] = load<u16>(at, 0), to.tails[INDEX] = load<u16>(at, 7);
     } else if (skew == 1) {
-        to.odd = at[0], words[0] = load<u16>(at + 1, 0), to.tails[0] = at[15];
+        to.tails[ODD] = at[0], words[0] = load<u16>(at + 1, 0), to.tails[0] = at[15];
     } else {
-        words[0] = at[0], to.tails[0] = load<u16>(at + 13, 0), to.odd = at[15];
+        words[0] = at[0], to.tails[0] = load<u16>(at + 13, 0), to.tails[ODD] = at[15];
     }
 }
 
@@ -73,8 +74,8 @@ MO_INLINE Chunk piece_of(const Fetched& fetched) {
     const Chunk& loaded = fetched.chunks[INDEX];
     if (fetched.skew == 0) return loaded;
     const u32 skew = INDEX > 0 ? 2 : fetched.skew;
-    const u32 head = pick_bytes(loaded.words[0], fetched.odd, skew == 3 ? 0x0000 : 0x1040);
-    const u32 tail = pick_bytes(fetched.tails[INDEX], fetched.odd, 0x0410);
+    const u32 head = pick_bytes(loaded.words[0], fetched.tails[ODD], skew == 3 ? 0x0000 : 0x1040);
+    const u32 tail = pick_bytes(fetched.tails[INDEX], fetched.tails[ODD], 0x0410);
     const u32 words[5] = {head, loaded.words[1], loaded.words[2], loaded.words[3], tail};
     Chunk piece;
     MO_UNROLL for (u32 i = 0; i < 4; ++i) piece.words[i] = pick_bytes(words[i], words[i + 1], 0x3210 + 0x1111 * skew);

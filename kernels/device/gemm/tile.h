@@ -90,8 +90,13 @@ MO_INLINE LaneOffsets lane_offsets() {
 // Every sum takes its columns in ascending order, DEPTH at a time, whatever the tile. So a token's bits do not depend on
 // its batch.
 template <class T, bool IS_F16, u32 BANDS>
-MO_INLINE void multiply_bands(typename T::Sums& sums, const LaneOffsets& at, u32 stage) {
+MO_INLINE void multiply_bands(typename T::Sums& sums, LaneOffsets at, u32 stage) {
     using F = Fragments;
+    // With operands twice as large, gfx11 has no registers for offsets that are worked out before the main loop.
+    MO_UNROLL for (u32 part = 0; F::LOADS > 1 && part < F::LOADS; ++part) {
+        at.weights[part] = opaque(at.weights[part]);
+        at.tokens[part] = opaque(at.tokens[part]);
+    }
     MO_UNROLL for (u32 chunk = 0; chunk < T::STEP / 8; chunk += F::DEPTH / 8) {
         Chunk weights[T::WEIGHT_FRAGMENTS][F::LOADS];
         MO_UNROLL for (u32 i = 0; i < T::WEIGHT_FRAGMENTS * F::LOADS; ++i) {
