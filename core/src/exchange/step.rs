@@ -162,6 +162,20 @@ impl<'a> Step<'a> {
         self.exchange().failure()
     }
 
+    /// For bindings: checks the arguments of a combine that is yet to come.
+    #[doc(hidden)]
+    pub fn check_combine<'o>(&mut self, into: impl Into<CombineInto<'o>>) -> Result<()> {
+        let (stream, outgoing) = (self.stream, self.progress.outgoing);
+        let exchange = self.exchange();
+        into.into().call(&outgoing, &exchange.geometry, &exchange.memory, stream).map(drop)
+    }
+
+    /// For bindings: the rounds that have not been taken. It may wait for the device's plan.
+    #[doc(hidden)]
+    pub fn rounds_left(&mut self) -> Result<usize> {
+        Ok(self.ask_rounds()?.saturating_sub(self.progress.taken))
+    }
+
     /// For bindings: whether peers expect more of the step.
     #[doc(hidden)]
     pub fn is_open(&self) -> bool {
