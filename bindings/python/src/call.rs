@@ -7,7 +7,8 @@ use moeity::{DType, Shared, Status, Stream, View, ViewMut};
 use pyo3::prelude::*;
 
 use crate::device::{Device, arrays};
-use crate::dlpack::{Array, name_of};
+use crate::dlpack::Array;
+use crate::element::name_of;
 use crate::error::{Result, invalid};
 use crate::storage::Storage;
 use crate::wait::interruptible;
@@ -19,15 +20,32 @@ pub struct Call<'py> {
     pub like: Object<'py>,
     pub device: Device,
     pub stream: Stream,
+    /// The argument that chose the device.
+    leader: &'static str,
     /// Each argument's name and array, and whether it is written.
     held: RefCell<Vec<(&'static str, Array, bool)>>,
 }
 
 impl<'py> Call<'py> {
     pub fn new(argument: &'static str, first: &Object<'py>) -> Result<Self> {
-        let array = Array::new(argument, first)?;
-        let (device, held) = (array.device, RefCell::new(vec![(argument, array, false)]));
-        Ok(Self { like: first.clone(), device, stream: device.stream(first.py())?, held })
+        Self::beginning_with(argument, first, Array::new(argument, first)?)
+    }
+
+    /// `array` is that of `first`.
+    pub fn beginning_with(
+        argument: &'static str,
+        first: &Object<'py>,
+        array: Array,
+    ) -> Result<Self> {
+        let call = Self::continuing(argument, first, array.device)?;
+        call.held.borrow_mut().push((argument, array, false));
+        Ok(call)
+    }
+
+    /// A call that has no first array, and takes its kind and device from an earlier one.
+    pub fn continuing(leader: &'static str, like: &Object<'py>, device: Device) -> Result<Self> {
+        let stream = device.stream(like.py())?;
+        Ok(Self { like: like.clone(), device, stream, leader, held: RefCell::default() })
     }
 
     pub fn first(&self) -> View<'_> {
@@ -44,7 +62,10 @@ impl<'py> Call<'py> {
     }
 
     pub fn input(&self, argument: &'static str, object: &Object<'py>) -> Result<View<'_>> {
-        let array = Array::new(argument, object)?;
+        self.read(argument, Array::new(argument, object)?)
+    }
+
+    pub fn read(&self, argument: &'static str, array: Array) -> Result<View<'_>> {
         // SAFETY: the call holds the array, and has checked its device.
         self.hold(argument, array, false, |array| Ok(unsafe { array.view() }))
     }
@@ -90,7 +111,7 @@ impl<'py> Call<'py> {
         if device == self.device {
             return Ok(());
         }
-        let first = self.held.borrow()[0].0;
+        let first = self.leader;
         Err(invalid(argument, format!("is on {device}, but `{first}` is on {}", self.device)))
     }
 
@@ -117,6 +138,11 @@ impl<'py> Call<'py> {
             storages.extend(array.storage.iter().map(|it| (*argument, it.clone_ref(py))));
         }
         Ok(storages)
+    }
+
+    /// The arguments, for work that goes on after the call. They have been [anchored](Self::anchor).
+    pub fn into_arrays(self) -> Vec<(&'static str, Array)> {
+        self.held.into_inner().into_iter().map(|(argument, array, _)| (argument, array)).collect()
     }
 
     fn hold<T>(

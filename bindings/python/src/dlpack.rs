@@ -10,43 +10,13 @@ use pyo3::types::{PyCapsule, PyTuple};
 use pyo3::{ffi, intern};
 
 use crate::device::{Device, arrays};
+use crate::element::Element;
 use crate::error::{Result, invalid, wrong_type};
 use crate::storage::Storage;
 
 const VERSIONED: &CStr = c"dltensor_versioned";
 const UNVERSIONED: &CStr = c"dltensor";
 const READ_ONLY: u64 = 1;
-
-/// Ours, DLPack's code for it, and PyTorch's name.
-const DTYPES: [(DType, u8, &str); 10] = [
-    (DType::F32, 2, "float32"),
-    (DType::F16, 2, "float16"),
-    (DType::BF16, 4, "bfloat16"),
-    (DType::I32, 0, "int32"),
-    (DType::U32, 1, "uint32"),
-    (DType::I64, 0, "int64"),
-    (DType::U8, 1, "uint8"),
-    (DType::U8, 6, "bool"),
-    (DType::F8E4M3Fn, 10, "float8_e4m3fn"),
-    (DType::F8E4M3Fnuz, 11, "float8_e4m3fnuz"),
-];
-
-fn describe(dtype: DType) -> (u8, &'static str) {
-    DTYPES.iter().find(|known| known.0 == dtype).map_or((1, "uint8"), |known| (known.1, known.2))
-}
-
-pub fn name_of(dtype: DType) -> &'static str {
-    describe(dtype).1
-}
-
-/// From a PyTorch or NumPy type, or its name.
-pub fn dtype_named(argument: &'static str, dtype: &Bound<'_, PyAny>) -> Result<DType> {
-    let name: String = arrays(dtype.py())?.call_method1("dtype_name", (dtype,))?.extract()?;
-    let known = DTYPES.iter().find(|known| known.2 == name);
-    Ok(known
-        .ok_or_else(|| wrong_type(argument, format!("is {name}, which moeity does not take")))?
-        .0)
-}
 
 #[repr(C)]
 struct Tensor {
@@ -94,15 +64,29 @@ pub struct Array {
 
 impl Array {
     pub fn new(argument: &'static str, object: &Bound<'_, PyAny>) -> Result<Self> {
-        Self::borrow(argument, object, true)
+        Self::borrow(argument, object, true, None)
+    }
+
+    /// For an exchange's rows or scales, which have the `expected` type if its spec names one.
+    pub fn carried(
+        argument: &'static str,
+        object: &Bound<'_, PyAny>,
+        expected: Option<Element>,
+    ) -> Result<Self> {
+        Self::borrow(argument, object, true, expected)
     }
 
     /// For an array that we have just made, and that nobody else can move.
     pub fn unshared(argument: &'static str, object: &Bound<'_, PyAny>) -> Result<Self> {
-        Self::borrow(argument, object, false)
+        Self::borrow(argument, object, false, None)
     }
 
-    fn borrow(argument: &'static str, object: &Bound<'_, PyAny>, may_move: bool) -> Result<Self> {
+    fn borrow(
+        argument: &'static str,
+        object: &Bound<'_, PyAny>,
+        may_move: bool,
+        expected: Option<Element>,
+    ) -> Result<Self> {
         let py = object.py();
         let lent = arrays(py)?.call_method1(intern!(py, "borrow"), (argument, object, may_move))?;
         let (capsule, storage) = match lent.cast_exact::<PyTuple>() {
@@ -136,14 +120,15 @@ impl Array {
             },
             _ => &[],
         };
-        let is_it = |it: &&(DType, u8, &str)| {
-            (it.1, 8 * it.0.size(), 1) == (tensor.code, tensor.bits.into(), tensor.lanes)
-        };
-        let Some(&(dtype, ..)) = DTYPES.iter().find(is_it) else {
-            return Err(wrong_type(
-                argument,
-                format!("has type {}, which moeity does not take", object.getattr("dtype")?),
-            ));
+        let found = (tensor.code, tensor.bits, tensor.lanes);
+        let known = expected.or_else(|| Element::from_dlpack(found));
+        let Some(Element { dtype, .. }) = known.filter(|it| it.dlpack == found) else {
+            let fault = match expected {
+                Some(expected) => format!("but the spec has {}", expected.name),
+                None => "which moeity does not take".into(),
+            };
+            let found = object.getattr("dtype")?;
+            return Err(wrong_type(argument, format!("has type {found}, {fault}")));
         };
         let dimensions: Vec<_> = numbers(tensor.shape).iter().map(|&size| size as usize).collect();
         let strides = numbers(tensor.strides);
@@ -264,7 +249,7 @@ fn as_matrix(dimensions: &[usize], strides: &[i64]) -> Option<[usize; 3]> {
 pub struct Exported {
     owner: Py<PyAny>,
     address: u64,
-    dtype: DType,
+    element: Element,
     device: Device,
     /// The shape and the strides. A vector has only the second of each.
     layout: [i64; 4],
@@ -272,10 +257,16 @@ pub struct Exported {
 }
 
 impl Exported {
-    /// `owner` keeps the view's memory.
-    pub fn new(owner: Py<PyAny>, device: Device, view: View<'_>, is_vector: bool) -> Self {
+    /// `owner` keeps the view's memory, and `element` is of the view's type.
+    pub fn new(
+        owner: Py<PyAny>,
+        device: Device,
+        view: View<'_>,
+        element: Element,
+        is_vector: bool,
+    ) -> Self {
         let layout = [view.rows(), view.cols(), view.row_stride(), 1].map(|number| number as i64);
-        Self { owner, address: view.address(), dtype: view.dtype(), device, layout, is_vector }
+        Self { owner, address: view.address(), element, device, layout, is_vector }
     }
 }
 
@@ -314,6 +305,7 @@ impl Exported {
         name: &'static CStr,
         manage: impl FnOnce(Tensor) -> M,
     ) -> PyResult<Bound<'py, PyAny>> {
+        let (code, bits, lanes) = self.element.dlpack;
         let parcel = Box::into_raw(Box::<Parcel<M>>::new_uninit()).cast::<Parcel<M>>();
         // SAFETY: the parcel is written whole, stays where it is, and is freed by the deleter.
         unsafe {
@@ -322,9 +314,9 @@ impl Exported {
                 data: self.address as *mut c_void,
                 device: self.device,
                 dimensions: if self.is_vector { 1 } else { 2 },
-                code: describe(self.dtype).0,
-                bits: 8 * self.dtype.size() as u8,
-                lanes: 1,
+                code,
+                bits,
+                lanes,
                 shape,
                 strides: shape.add(2),
                 byte_offset: 0,

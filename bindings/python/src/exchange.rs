@@ -1,89 +1,29 @@
 //! Dispatch and combine between ranks.
 
 use std::mem::ManuallyDrop;
+use std::ops::{Deref, DerefMut};
 use std::sync::{Arc, MutexGuard};
 
 use moeity::collective::{NcclId, nccl};
 use moeity::{CombineInto, Dispatch, Experts, Status, Stream};
 use pyo3::prelude::*;
-use pyo3::types::PyBytes;
 
-use crate::ahead::{Demand, announce};
-use crate::batch::{Chosen, Exposed, begin_reading, bundled};
-use crate::call::{Call, Object, With, shared_rows, with_status};
+use crate::ahead::Demand;
+use crate::batch::{Chosen, begin_reading, bundled};
+use crate::call::{Object, With, shared_rows, with_status};
 use crate::device::Device;
+use crate::endpoint::Beforehand;
 use crate::error::{Result, invalid};
 use crate::exchange_spec::ExchangeSpec;
 use crate::exclusive::Exclusive;
+use crate::exposed::Exposed;
+use crate::halves::{self, Sum, Tokens};
+use crate::handle::Handle;
+use crate::payload::Payload;
 use crate::plan::Replicas;
 use crate::record::Record;
+use crate::step::Open;
 use crate::wait::{abandonable, drop_interruptibly, interruptible};
-
-/// One rank of an exchange over peer memory, before it knows the others.
-#[pyclass(frozen, module = "moeity")]
-pub struct Endpoint {
-    unconnected: Exclusive<Option<(moeity::Endpoint, Beforehand)>>,
-    /// What the other ranks need of this one.
-    #[pyo3(get)]
-    address: Py<PyBytes>,
-}
-
-#[pymethods]
-impl Endpoint {
-    #[new]
-    #[pyo3(signature = (spec, rank, device = None))]
-    fn new(
-        py: Python<'_>,
-        spec: &ExchangeSpec,
-        rank: usize,
-        device: Option<Object<'_>>,
-    ) -> Result<Self> {
-        let device = Device::named(device.as_ref())?;
-        let (stream, beforehand) = (device.stream(py)?, Beforehand::new(py, device, spec)?);
-        let endpoint = interruptible(py, || moeity::Endpoint::new(&stream, &spec.0, rank))?;
-        Ok(Self {
-            address: PyBytes::new(py, endpoint.address()).unbind(),
-            unconnected: Exclusive::new("Endpoint", Some((endpoint, beforehand))),
-        })
-    }
-
-    /// Refuses GPUs whose links lose rows or flags. All ranks call this together.
-    #[staticmethod]
-    fn _try_links(
-        py: Python<'_>,
-        spec: &ExchangeSpec,
-        rank: usize,
-        device: Option<Object<'_>>,
-        all_gather: Py<PyAny>,
-    ) -> Result<()> {
-        let stream = Device::named(device.as_ref())?.stream(py)?;
-        let gather = |ours: &[u8]| -> Result<Vec<Vec<u8>>> {
-            Ok(Python::attach(|py| all_gather.bind(py).call1((ours,))?.extract())?)
-        };
-        interruptible(py, || Ok(moeity::Exchange::try_links(&stream, &spec.0, rank, gather)))?
-    }
-
-    /// Joins the ranks whose addresses these are, in rank order.
-    fn connect(&self, py: Python<'_>, addresses: Vec<Vec<u8>>) -> Result<Exchange> {
-        let unconnected = self.unconnected.take()?.take();
-        let (endpoint, beforehand) =
-            unconnected.ok_or_else(|| invalid("endpoint", "is connected already"))?;
-        Ok(Exchange::new(interruptible(py, || endpoint.connect(&addresses))?, beforehand))
-    }
-}
-
-/// What is allocated for an exchange before any peer can be waiting for it.
-struct Beforehand {
-    status: Status,
-    demand: Arc<Demand>,
-}
-
-impl Beforehand {
-    fn new(py: Python<'_>, device: Device, spec: &ExchangeSpec) -> Result<Self> {
-        let (stream, demand) = (device.stream(py)?, announce(py, device, &spec.0)?);
-        Ok(Self { status: interruptible(py, || Status::new(&stream))?, demand })
-    }
-}
 
 /// Starts an NCCL or RCCL group. One rank calls this, and hands the bytes to all.
 #[pyfunction]
@@ -97,6 +37,7 @@ pub struct Exchange {
     state: ManuallyDrop<Exclusive<State>>,
     _demand: Arc<Demand>,
     pub device: Device,
+    pub payload: Payload,
     /// This rank.
     #[pyo3(get)]
     rank: usize,
@@ -106,6 +47,8 @@ pub struct State {
     pub holder: Holder,
     pub status: Status,
     pub exposed: Exposed,
+    /// The step of a handle, until it is combined.
+    pub open: Option<Open>,
 }
 
 /// An exchange moves into a layer when the first `Layer` is made over it.
@@ -129,16 +72,53 @@ impl Holder {
     }
 }
 
+/// The state, for the length of a call.
+pub struct Held<'a>(MutexGuard<'a, State>);
+
+impl Deref for Held<'_> {
+    type Target = State;
+
+    fn deref(&self) -> &State {
+        &self.0
+    }
+}
+
+impl DerefMut for Held<'_> {
+    fn deref_mut(&mut self) -> &mut State {
+        &mut self.0
+    }
+}
+
+impl Drop for Held<'_> {
+    /// A handle that is dropped during another call cannot end its step, so that call does.
+    fn drop(&mut self) {
+        if let Some(open) = self.0.open.take_if(|open| open.is_orphaned()) {
+            open.leave(self.0.holder.exchange());
+        }
+    }
+}
+
 impl Exchange {
-    fn new(exchange: moeity::Exchange, Beforehand { status, demand }: Beforehand) -> Self {
+    pub fn new(exchange: moeity::Exchange, beforehand: Beforehand) -> Self {
+        let Beforehand { status, demand, payload } = beforehand;
         let (rank, holder) = (exchange.rank(), Holder { alone: Some(exchange), layer: None });
-        let state =
-            Exclusive::new("Exchange", State { holder, status, exposed: Exposed::default() });
-        Self { state: ManuallyDrop::new(state), device: demand.device, _demand: demand, rank }
+        let state = State { holder, status, exposed: Exposed::carrying(payload), open: None };
+        let state = ManuallyDrop::new(Exclusive::new("Exchange", state));
+        Self { state, device: demand.device, _demand: demand, payload, rank }
     }
 
-    pub fn state(&self) -> PyResult<MutexGuard<'_, State>> {
-        self.state.take()
+    pub fn state(&self) -> PyResult<Held<'_>> {
+        self.state.take().map(Held)
+    }
+
+    /// The state, for a call that would end the exchange if it came in the middle of a step.
+    pub fn idle(&self) -> Result<Held<'_>> {
+        let state = self.state()?;
+        if state.open.is_some() {
+            let reason = "has a step that has not been combined; each micro-batch in flight needs its own exchange";
+            return Err(invalid("exchange", reason));
+        }
+        Ok(state)
     }
 }
 
@@ -197,7 +177,7 @@ impl Exchange {
     /// Sends tokens to their experts, runs `experts` on what arrives, and sums what comes back.
     #[pyo3(signature = (
         hidden, ids, weights, experts, *, shared = None, shared_gate = None, replicas = None, layer = 0,
-        record = None, out = None
+        record = None, out = None, scales = None
     ))]
     fn forward<'py>(
         this: &Bound<'py, Self>,
@@ -211,16 +191,18 @@ impl Exchange {
         layer: usize,
         record: Option<&Record>,
         out: Option<Object<'py>>,
+        scales: Option<Object<'py>>,
     ) -> Result<Object<'py>> {
-        let (call, mut ours) = (Call::new("hidden", &hidden)?, this.get().state()?);
+        let (call, mut ours) = (this.get().payload.call(&hidden)?, this.get().idle()?);
         call.admit("exchange", this.get().device)?;
         let (rows, recorder) = (call.first(), record.map(|it| it.lend(this.py())).transpose()?);
         let replicas = replicas.map(Replicas::lend).transpose()?;
         let dispatch =
             Dispatch::new(rows, call.input("ids", &ids)?, call.input("weights", &weights)?)
+                .with(this.get().payload.scales(&call, &scales)?, Dispatch::scales)
                 .with(replicas.as_ref(), |dispatch, all| dispatch.replicas(all, layer))
                 .with(recorder.as_ref().map(|lent| lent.record()), Dispatch::record);
-        let State { holder, status, exposed } = &mut *ours;
+        let State { holder, status, exposed, .. } = &mut *ours;
         let exchange = holder.exchange();
         let (dtype, _, width) = exchange.spec().largest_batch();
         let shared = shared_rows(&call, &shared, &shared_gate)?;
@@ -237,6 +219,81 @@ impl Exchange {
         chosen.conclude(&call, done).map(|()| out)
     }
 
+    /// Sends tokens to their experts, and returns the batch that arrives and a handle for `combine`.
+    #[pyo3(signature = (hidden, ids, weights, *, scales = None, replicas = None, layer = 0, record = None))]
+    fn dispatch<'py>(
+        this: &Bound<'py, Self>,
+        hidden: Object<'py>,
+        ids: Object<'py>,
+        weights: Object<'py>,
+        scales: Option<Object<'py>>,
+        replicas: Option<&Replicas>,
+        layer: usize,
+        record: Option<Py<Record>>,
+    ) -> Result<(Object<'py>, Handle)> {
+        let handle =
+            Self::dispatch_send(this, hidden, ids, weights, scales, replicas, layer, record)?;
+        Ok((halves::receive(this, &handle)?, handle))
+    }
+
+    /// The send half of `dispatch`. Its arrays must stay unchanged until the step is combined.
+    #[pyo3(signature = (hidden, ids, weights, *, scales = None, replicas = None, layer = 0, record = None))]
+    fn dispatch_send<'py>(
+        this: &Bound<'py, Self>,
+        hidden: Object<'py>,
+        ids: Object<'py>,
+        weights: Object<'py>,
+        scales: Option<Object<'py>>,
+        replicas: Option<&Replicas>,
+        layer: usize,
+        record: Option<Py<Record>>,
+    ) -> Result<Handle> {
+        halves::send(this, Tokens { hidden, ids, weights, scales, replicas, layer, record })
+    }
+
+    /// The receive half of `dispatch`. After `combine_send`, it gives the batch of the next round.
+    fn dispatch_receive<'py>(this: &Bound<'py, Self>, handle: &Handle) -> Result<Object<'py>> {
+        halves::receive(this, handle)
+    }
+
+    /// Sends the experts' outputs back, and sums those of this rank's tokens.
+    ///
+    /// `outputs` is the batch, whose `output` has been written, or an array to be copied there.
+    #[pyo3(signature = (outputs, handle, *, shared = None, shared_gate = None, identity_input = None, out = None))]
+    fn combine<'py>(
+        this: &Bound<'py, Self>,
+        outputs: Object<'py>,
+        handle: &Handle,
+        shared: Option<Object<'py>>,
+        shared_gate: Option<Object<'py>>,
+        identity_input: Option<Object<'py>>,
+        out: Option<Object<'py>>,
+    ) -> Result<Object<'py>> {
+        halves::sum(this, handle, Some(outputs), Sum { shared, shared_gate, identity_input, out })
+    }
+
+    /// The send half of `combine`, once for each round.
+    fn combine_send<'py>(
+        this: &Bound<'py, Self>,
+        outputs: Object<'py>,
+        handle: &Handle,
+    ) -> Result<()> {
+        halves::send_back(this, handle, outputs)
+    }
+
+    /// The receive half of `combine`, after the last round.
+    #[pyo3(signature = (handle, *, shared = None, shared_gate = None, identity_input = None, out = None))]
+    fn combine_receive<'py>(
+        this: &Bound<'py, Self>,
+        handle: &Handle,
+        shared: Option<Object<'py>>,
+        shared_gate: Option<Object<'py>>,
+        identity_input: Option<Object<'py>>,
+        out: Option<Object<'py>>,
+    ) -> Result<Object<'py>> {
+        halves::sum(this, handle, None, Sum { shared, shared_gate, identity_input, out })
+    }
+
     /// Waits for the stream, and raises what the device has seen: a lost rank, too many rounds, a bad id.
     pub fn synchronize(&self, py: Python<'_>) -> Result<()> {
         let stream = self.device.stream(py)?;
@@ -247,7 +304,10 @@ impl Exchange {
     /// Ends the exchange, so that the other ranks fail at once.
     fn abandon(&self, py: Python<'_>) -> Result<()> {
         let stream = self.device.stream(py)?;
-        let State { holder, .. } = &mut *self.state()?;
+        let State { holder, open, .. } = &mut *self.state()?;
+        if let Some(open) = open.take() {
+            open.abandon(holder.exchange());
+        }
         interruptible(py, || holder.exchange().abandon(&stream))
     }
 

@@ -3,12 +3,13 @@
 use moeity::{DType, Forward, Projection, Shape, Status, View};
 use pyo3::prelude::*;
 
-use crate::batch::{Chosen, Exposed, begin_reading, bundled};
+use crate::batch::{Chosen, begin_reading, bundled};
 use crate::call::{Call, Object, With, with_status};
 use crate::device::Device;
 use crate::error::{Result, invalid, wrong_type};
 use crate::exchange::{Exchange, State};
 use crate::exclusive::Exclusive;
+use crate::exposed::Exposed;
 use crate::plan::Replicas;
 use crate::profile::Profiler;
 use crate::record::Record;
@@ -116,7 +117,7 @@ impl Layer {
     /// One rank of a layer whose experts are spread over `exchange`, which receives by expert.
     #[staticmethod]
     fn parallel(exchange: Bound<'_, Exchange>) -> Result<Self> {
-        let (py, mut ours) = (exchange.py(), exchange.get().state()?);
+        let (py, mut ours) = (exchange.py(), exchange.get().idle()?);
         let (stream, holder) = (exchange.get().device.stream(py)?, &mut ours.holder);
         if holder.exchange().spec().is_by_token() {
             return Err(invalid(
@@ -156,9 +157,9 @@ impl Layer {
         let (input, holder) = (floats("hidden", call.first())?, path.holder(&call)?);
         let (mut exchange, mut workspace);
         let (ours, status, exposed) = if let Ok(parallel) = holder.cast::<Exchange>() {
-            exchange = parallel.get().state()?;
+            exchange = parallel.get().idle()?;
             call.admit("exchange", parallel.get().device)?;
-            let State { holder, status, exposed } = &mut *exchange;
+            let State { holder, status, exposed, .. } = &mut *exchange;
             (holder.layer(&call.stream)?, &*status, exposed)
         } else {
             workspace = holder.cast::<Workspace>().map_err(PyErr::from)?.borrow_mut();

@@ -5,13 +5,19 @@ mod batch;
 mod call;
 mod device;
 mod dlpack;
+mod element;
+mod endpoint;
 mod error;
 mod exchange;
 mod exchange_spec;
 mod exclusive;
 mod experts;
+mod exposed;
+mod halves;
+mod handle;
 mod layer;
 mod loan;
+mod payload;
 mod plan;
 mod profile;
 mod record;
@@ -20,6 +26,7 @@ mod recording;
 mod sharing;
 mod spec;
 mod stages;
+mod step;
 mod storage;
 mod wait;
 
@@ -28,10 +35,12 @@ mod _native {
     #[pymodule_export]
     use crate::{
         device::set_num_threads,
+        endpoint::Endpoint,
         error::{PeerLostError, TooManyRoundsError},
-        exchange::{Endpoint, Exchange, nccl_id},
+        exchange::{Exchange, nccl_id},
         exchange_spec::ExchangeSpec,
         experts::GatedMlp,
+        handle::Handle,
         layer::Layer,
         plan::{Placement, Plan, Planner, Replicas, copies},
         profile::{Profiler, Trace},

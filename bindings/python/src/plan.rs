@@ -1,7 +1,7 @@
 //! Placements, their tables on a device, and the planner.
 
 use std::path::PathBuf;
-use std::sync::{RwLock, RwLockReadGuard};
+use std::sync::{Arc, RwLock, RwLockReadGuard};
 
 use moeity::Topology;
 use moeity::balance::{self, DispatchPolicy, Load, Location};
@@ -83,12 +83,19 @@ impl Placement {
 
 /// One rank's copy of a placement on its device, by which calls share an expert's rows among its slots.
 #[pyclass(frozen, module = "moeity")]
-pub struct Replicas(RwLock<moeity::Replicas>);
+pub struct Replicas(Tables);
+
+pub type Tables = Arc<RwLock<moeity::Replicas>>;
 
 impl Replicas {
     /// Calls share the tables, but not with an update.
     pub fn lend(&self) -> PyResult<RwLockReadGuard<'_, moeity::Replicas>> {
         if_free(self.0.try_read()).ok_or_else(|| in_use("Replicas"))
+    }
+
+    /// Keeps the tables as they are between the calls of a step.
+    pub fn keep(&self) -> Tables {
+        self.0.clone()
     }
 }
 
@@ -104,11 +111,14 @@ impl Replicas {
     ) -> Result<Self> {
         let stream = Device::named(device.as_ref())?.stream(py)?;
         let replicas = interruptible(py, || moeity::Replicas::new(&stream, &placement.0, rank))?;
-        Ok(Self(RwLock::new(replicas)))
+        Ok(Self(Arc::new(RwLock::new(replicas))))
     }
 
     /// Changes the tables in place. Every rank does so between the same two steps.
     fn update(&self, py: Python<'_>, placement: &Placement) -> Result<()> {
+        if Arc::strong_count(&self.0) > 1 {
+            return Err(invalid("replicas", "are in use by a step that has not been combined"));
+        }
         let replicas = &mut *if_free(self.0.try_write()).ok_or_else(|| in_use("Replicas"))?;
         interruptible(py, || replicas.update(&placement.0))
     }

@@ -9,7 +9,7 @@ use pyo3::types::PyDict;
 use crate::ahead::{self, Allocates, Demand};
 use crate::call::{Call, Object, With, shared_rows, with_status};
 use crate::device::{Device, lock};
-use crate::dlpack::dtype_named;
+use crate::element::dtype_named;
 use crate::error::{Result, invalid};
 use crate::plan::Replicas;
 use crate::record::Record;

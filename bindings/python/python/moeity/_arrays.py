@@ -21,7 +21,7 @@ _CPU, _CUDA, _ROCM = 1, 2, 10
 class Batch:
     """The rows that a rank's experts get. The arrays are moeity's memory, reused by the next call.
 
-    The function writes `output`, which may be `input` itself, or returns an array for it.
+    The experts write `output`, which may be `input` itself, or give an array for it.
     """
 
     input: Array
@@ -109,9 +109,16 @@ def empty(like: Array, shape: Sequence[int], dtype: str) -> Array:
     return np.empty(shape, dtype)
 
 
+def _adopt(like: Array, exported: Any) -> Array:
+    return (sys.modules["torch"] if is_tensor(like) else np).from_dlpack(exported)
+
+
+def adopt_batch(like: Array, fields: dict[str, Any]) -> Batch:
+    return Batch(**{name: _adopt(like, it) for name, it in fields.items() if it is not None})
+
+
 def run_batch(function: Callable[[Batch], Array], like: Array, fields: dict[str, Any]) -> None:
-    adopt = sys.modules["torch"].from_dlpack if is_tensor(like) else np.from_dlpack
-    batch = Batch(**{name: adopt(it) for name, it in fields.items() if it is not None})
+    batch = adopt_batch(like, fields)
     output = batch.output
     address = output.data_ptr() if is_tensor(output) else None
     result = function(batch)
@@ -119,7 +126,7 @@ def run_batch(function: Callable[[Batch], Array], like: Array, fields: dict[str,
         result = output
     if address is not None and output.data_ptr() != address:
         # `set_` or `share_memory_` has taken the tensor off our memory.
-        output = adopt(fields["output"])
+        output = _adopt(like, fields["output"])
     if result is not output:
         if result.shape != output.shape:
             shapes = f"{tuple(result.shape)}, not {tuple(output.shape)}"

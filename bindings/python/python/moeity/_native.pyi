@@ -20,6 +20,7 @@ __all__ = [
     "Exchange",
     "ExchangeSpec",
     "GatedMlp",
+    "Handle",
     "Layer",
     "Layout",
     "Moe",
@@ -218,12 +219,19 @@ class ExchangeSpec:
         quantize: object | None = None,
         scale_layout: _Scales = "row_major",
         deadline: float = 60.0,
+        low_latency: bool = False,
+        payload: tuple[object, int] | None = None,
+        scales: tuple[object, int] | None = None,
     ) -> ExchangeSpec: ...
     def experts_of(self, rank: int) -> range: ...
     @property
     def ranks(self) -> int: ...
     @property
     def is_collective(self) -> bool: ...
+    @property
+    def is_low_latency(self) -> bool: ...
+    @property
+    def uncached_only_bytes(self) -> int: ...
     @property
     def total_bytes(self) -> int: ...
 
@@ -244,6 +252,11 @@ class Endpoint:
 def nccl_id(device: object) -> bytes: ...
 
 @final
+class Handle:
+    @property
+    def rounds_left(self) -> int: ...
+
+@final
 class Exchange:
     @staticmethod
     def over_nccl(spec: ExchangeSpec, rank: int, id: bytes, device: object) -> Exchange: ...
@@ -259,6 +272,50 @@ class Exchange:
         replicas: Replicas | None = None,
         layer: int = 0,
         record: Record | None = None,
+        out: Array | None = None,
+        scales: Array | None = None,
+    ) -> Array: ...
+    def dispatch(
+        self,
+        hidden: Array,
+        ids: Array,
+        weights: Array,
+        *,
+        scales: Array | None = None,
+        replicas: Replicas | None = None,
+        layer: int = 0,
+        record: Record | None = None,
+    ) -> tuple[Batch, Handle]: ...
+    def dispatch_send(
+        self,
+        hidden: Array,
+        ids: Array,
+        weights: Array,
+        *,
+        scales: Array | None = None,
+        replicas: Replicas | None = None,
+        layer: int = 0,
+        record: Record | None = None,
+    ) -> Handle: ...
+    def dispatch_receive(self, handle: Handle) -> Batch: ...
+    def combine(
+        self,
+        outputs: Batch | Array,
+        handle: Handle,
+        *,
+        shared: Array | None = None,
+        shared_gate: Array | None = None,
+        identity_input: Array | None = None,
+        out: Array | None = None,
+    ) -> Array: ...
+    def combine_send(self, outputs: Batch | Array, handle: Handle) -> None: ...
+    def combine_receive(
+        self,
+        handle: Handle,
+        *,
+        shared: Array | None = None,
+        shared_gate: Array | None = None,
+        identity_input: Array | None = None,
         out: Array | None = None,
     ) -> Array: ...
     def synchronize(self) -> None: ...
