@@ -35,6 +35,11 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(params=[False, True], ids=["throughput", "low_latency"])
+def low_latency(request):
+    return request.param
+
+
 def weights(experts=8, hidden=16, inner=24, device="cpu"):
     """A gate, and the experts' gate, up and down matrices."""
     generator = torch.Generator().manual_seed(1)
@@ -62,6 +67,30 @@ def on_each(work, *lists):
     with ThreadPoolExecutor(len(lists[0])) as pool:
         futures = [pool.submit(work, *items) for items in zip(*lists, strict=True)]
     return [future.exception() or future.result() for future in futures]
+
+
+def routed(tokens, seed=0):
+    """Tokens, ids and weights. They are small integers, so sums are exact in any order."""
+    generator = torch.Generator().manual_seed(seed)
+    hidden, ids, scores = (
+        torch.randint(*bounds, (tokens, columns), generator=generator)
+        for *bounds, columns in [(-9, 9, 16), (-1, 8, 2), (1, 5, 2)]
+    )
+    return hidden.float(), ids, scores.float()
+
+
+def scaled(hidden, ids, scores):
+    """In plain PyTorch, a block whose expert e multiplies by e + 1. An id of -1 adds nothing."""
+    return hidden * ((ids + 1) * scores).sum(1, keepdim=True)
+
+
+def scaling(batch, experts):
+    """That block's outputs for a batch. `experts` lists those of the rank."""
+    rows, factors = torch.as_tensor(batch.input), torch.as_tensor(experts) + 1
+    if batch.ids is None:
+        return rows * factors[torch.as_tensor(batch.row_experts).clamp(0, len(factors) - 1), None]
+    weighed = factors[torch.as_tensor(batch.ids)] * torch.as_tensor(batch.weights)
+    return rows * weighed.sum(1, keepdim=True)
 
 
 def step(exchange, experts=lambda batch: None, **options):

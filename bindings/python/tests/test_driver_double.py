@@ -9,7 +9,7 @@ import moeity.distributed
 import numpy as np
 import pytest
 import torch
-from conftest import PATIENCE, SPEC, in_child, interrupted, weights
+from conftest import PATIENCE, SPEC, eager, in_child, interrupted, weights
 from moeity import Endpoint, ExchangeSpec, GatedMlp, Layer, Moe, _arrays
 
 pytestmark = pytest.mark.skipif(
@@ -26,14 +26,8 @@ class OnGpu:
 
     def __init__(self, driver, array):
         self.driver, self.array, self.address = driver, array.copy(), ctypes.c_uint64()
-        size = ctypes.c_size_t(array.nbytes)
-        assert driver.cuMemAlloc_v2(ctypes.byref(self.address), size) == 0
-        assert (
-            driver.cuMemcpyHtoDAsync_v2(
-                self.address, ctypes.c_void_p(self.array.ctypes.data), size, driver.stream
-            )
-            == 0
-        )
+        assert driver.cuMemAlloc_v2(ctypes.byref(self.address), ctypes.c_size_t(array.nbytes)) == 0
+        self.write(array)
 
     def __dlpack_device__(self):
         return 2, 0
@@ -44,6 +38,11 @@ class OnGpu:
         pointer.restype, pointer.argtypes = ctypes.c_void_p, [ctypes.py_object, ctypes.c_char_p]
         (ctypes.c_uint64 * 2).from_address(pointer(capsule, b"dltensor"))[:] = self.address.value, 2
         return capsule
+
+    def write(self, array):
+        self.array[...] = array
+        at, size = ctypes.c_void_p(self.array.ctypes.data), ctypes.c_size_t(self.array.nbytes)
+        assert self.driver.cuMemcpyHtoDAsync_v2(self.address, at, size, self.driver.stream) == 0
 
     def read(self):
         to, size = ctypes.c_void_p(self.array.ctypes.data), ctypes.c_size_t(self.array.nbytes)
@@ -71,15 +70,34 @@ def open_driver(monkeypatch):
 
 
 @contextmanager
-def calls_of(driver):
+def calls_of(driver, before=lambda name: None):
     """The names of the driver's calls. Unlike its census, they show memory that comes and goes."""
     names, kind = set(), ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t)
-    hook = kind(lambda name, length: names.add(ctypes.string_at(name, length).decode()) or 0)
+
+    @kind
+    def hook(address, length):
+        names.add(name := ctypes.string_at(address, length).decode())
+        before(name)
+        return 0
+
     driver.moeity_double_set_hook(hook)
     try:
         yield names
     finally:
         driver.moeity_double_set_hook(None)
+
+
+@contextmanager
+def captured(driver):
+    """Captures the current stream into the executable graph that it yields."""
+    graph, executable = ctypes.c_void_p(), ctypes.c_void_p()
+    assert driver.cuStreamBeginCapture_v2(driver.stream, 0) == 0
+    try:
+        yield executable
+    finally:
+        assert driver.cuStreamEndCapture(driver.stream, ctypes.byref(graph)) == 0
+    flags = ctypes.c_uint64()
+    assert driver.cuGraphInstantiateWithFlags(ctypes.byref(executable), graph, flags) == 0
 
 
 def connect(cards, **options):
@@ -135,6 +153,70 @@ def test_no_step_allocates_frees_or_loads(driver, monkeypatch, is_exchange_first
     if not by_function:
         np.testing.assert_allclose(out.read(), expected, atol=1e-5)
     layer.check()
+
+
+@pytest.mark.parametrize("capacity", [10, 4])
+def test_two_overlapped_micro_batches_replay_as_one_graph(
+    driver, monkeypatch, low_latency, capacity
+):
+    monkeypatch.setattr(np, "from_dlpack", lambda exported: exported)
+    router, *mlp = weights()
+    options = {"low_latency": low_latency, "capacity": capacity, "max_rounds": 3}
+    exchanges, experts = connect([0], **options) + connect([0], **options), experts_on(driver, mlp)
+    like = torch.ones(5, 16), torch.ones(5, 2).long(), torch.ones(5, 2), torch.ones(5, 16)
+    arrays = [[OnGpu(driver, it.numpy()) for it in like] for _ in exchanges]
+    rows = OnGpu(driver, np.zeros((capacity, 16), np.float32))
+
+    with captured(driver) as graph, calls_of(driver) as names:
+        steps = [
+            (it, it.dispatch_send(*x[:3]), x[3]) for it, x in zip(exchanges, arrays, strict=True)
+        ]
+        for _ in range(steps[0][1].rounds_left):
+            for exchange, handle, _ in steps:
+                batch = exchange.dispatch_receive(handle)
+                outputs = experts(batch.input, batch.counts, batch.offsets, out=rows)
+                exchange.combine_send(outputs, handle)
+        for exchange, handle, out in steps:
+            exchange.combine_receive(handle, out=out)
+    assert "cuLaunchKernel" in names
+    assert not [it for it in names if any(word in it for word in FORBIDDEN)]
+
+    for inputs in torch.randn(2, 2, 5, 16):
+        for hidden, ours in zip(inputs, arrays, strict=True):
+            scores, ids = (hidden @ router.T).softmax(-1).topk(2)
+            for array, values in zip(ours[:3], [hidden, ids, scores], strict=True):
+                array.write(values.numpy())
+        assert driver.cuGraphLaunch(graph, driver.stream) == 0
+        for hidden, (*_, out) in zip(inputs, arrays, strict=True):
+            np.testing.assert_allclose(out.read(), eager(hidden, router, *mlp, 2), atol=1e-5)
+
+
+def test_a_step_is_captured_whole_or_not_at_all(driver, monkeypatch, low_latency):
+    monkeypatch.setattr(np, "from_dlpack", lambda exported: exported)
+    (exchange,) = connect([0], low_latency=low_latency)
+    like = torch.ones(5, 16), torch.ones(5, 2).int(), torch.ones(5, 2), torch.ones(5, 16)
+    *tokens, out = (OnGpu(driver, it.numpy()) for it in like)
+    with captured(driver):
+        step = exchange.dispatch(*tokens)
+    with pytest.raises(ValueError, match="captured only in part"):
+        exchange.combine(*step, out=out)
+    # None of that step has run, so the exchange outlasts its handle.
+    del step
+    step = exchange.dispatch(*tokens)
+    with captured(driver), pytest.raises(ValueError, match="captured only in part"):
+        exchange.combine(*step, out=out)
+    assert (exchange.combine(*step, out=out).read() == 2).all()
+
+
+def test_a_handle_that_is_dropped_during_another_call_still_ends_its_step(driver):
+    (ours,) = connect([0])
+    like = torch.ones(5, 16), torch.ones(5, 2).int(), torch.ones(5, 2)
+    kept = [ours.dispatch_send(*(OnGpu(driver, it.numpy()) for it in like))]
+    with calls_of(driver, lambda name: "Synchronize" in name and kept.clear()):
+        ours.synchronize()
+    assert not kept
+    with pytest.raises(moeity.PeerLostError, match="rank 0"):
+        ours.synchronize()
 
 
 @pytest.mark.parametrize(

@@ -186,6 +186,9 @@ def test_numpy_needs_no_pytorch():
     )
 
 
-def test_the_manuals_example_runs():
-    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "python.md").read_text(), re.S)
-    exec(example, {})
+def test_the_manuals_examples_run():
+    stages, halves = re.findall(
+        r"```python\n(.*?)```", (ROOT / "docs" / "python.md").read_text(), re.S
+    )
+    exec(stages, {})
+    exec(halves, {})
