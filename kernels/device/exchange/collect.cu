@@ -60,20 +60,23 @@ MO_INLINE u64 place_of(const RankSetup& s, u32 index) {
     return rank | (plan.start + s.sent.positions[index] + plan.number_shift) / s.limits.round_rows;
 }
 
+// Not a generic lambda, which NVRTC takes for a host function.
+template <class Work>
+MO_INLINE void for_each_slot(const RankSetup& s, Work work) {
+    sync_wave();
+    MO_NO_UNROLL for (u32 slot = wave_lane(); slot < s.slots; slot += LANES) work(slot);
+}
+
 // A partial sum comes back in the return row of its first term. The sums take the token's routed slots in turn,
 // which adds them by rank and round.
 MO_INLINE void list_partial_sums(const RankSetup& s, u32 token, Trip* trips) {
-    const auto for_each_slot = [&](auto work) {
-        sync_wave();
-        MO_NO_UNROLL for (u32 slot = wave_lane(); slot < s.slots; slot += LANES) work(slot);
-    };
-    for_each_slot([&](u32 slot) { trips[slot].place = place_of(s, token * s.slots + slot); });
-    for_each_slot([&](u32 slot) {
+    for_each_slot(s, [&](u32 slot) { trips[slot].place = place_of(s, token * s.slots + slot); });
+    for_each_slot(s, [&](u32 slot) {
         u32 first = 0;
         while (trips[first].place != trips[slot].place) first += 1;
         trips[slot].leads = first == slot && trips[slot].place != NOWHERE;
     });
-    for_each_slot([&](u32 slot) {
+    for_each_slot(s, [&](u32 slot) {
         if (!trips[slot].leads) return;
         u32 before = 0, taker = 0;
         MO_NO_UNROLL for (u32 i = 0; i < s.slots; ++i) before += trips[i].leads && trips[i].place < trips[slot].place;
