@@ -77,8 +77,10 @@ fn routes(stream: &Stream, spec: Spec, tokens: usize, sorts: bool, seed: u64) ->
 /// The minimum is the rows alone, each read once and written once. Indices count against it.
 #[track_caller]
 fn check(work: &str, lanes: Lanes, launches: &[Counts], kernel: &str, least: [usize; 2]) {
-    let launches =
-        launches.iter().filter(|counts| counts.kernel.strip_prefix("moeity_") == Some(kernel));
+    let named = |counts: &&Counts| {
+        kernel.split(" and ").any(|it| counts.kernel.strip_prefix("moeity_") == Some(it))
+    };
+    let launches = launches.iter().filter(named);
     let total = |of: fn(&Counts) -> usize| launches.clone().map(of).sum::<usize>();
     let (read, written, wide) = (total(|it| it.read), total(|it| it.written), total(|it| it.wide));
     let (moved, minimum, lanes) = (read + written, least[0] + least[1], lanes as u32);
@@ -91,9 +93,9 @@ fn check(work: &str, lanes: Lanes, launches: &[Counts], kernel: &str, least: [us
     assert!(ratio <= 1.05, "{kernel}{work} moves {ratio:.3} of the minimum");
     assert!(wide >= 0.95, "{kernel}{work} moves {wide:.3} of its bytes 16 at a time");
     // Before a block's one fence, its waves meet. The one that counts at low latency has more to do.
-    let barriers = if kernel == "post" { 4 } else { usize::from(SIGNALLING.contains(&kernel)) };
+    let barriers = |name| if name == "post" { 4 } else { usize::from(SIGNALLING.contains(&name)) };
     assert!(
-        launches.clone().all(|it| it.barriers <= barriers),
+        launches.clone().all(|it| it.barriers <= barriers(&it.kernel["moeity_".len()..])),
         "the waves of {kernel} wait for one another"
     );
 }
@@ -241,11 +243,14 @@ fn between_ranks(lanes: Lanes, case: Case) -> Result<()> {
         check("", lanes, &launches, "answer", [rows, rows]);
     } else {
         let work = if rounds == 1 { String::new() } else { format!(", {rounds} rounds") };
-        // On NVIDIA a token lands in its first row, and is read again only if it has more.
-        let copied =
-            if lanes == Lanes::ThirtyTwo { [spread, rows - records] } else { [records, rows] };
         check(&work, lanes, &launches, "send", [reads, records]);
-        check(&work, lanes, &launches, "receive", copied);
+        // On NVIDIA a token lands in its first row, and is read again only if it has more.
+        match lanes {
+            Lanes::ThirtyTwo => {
+                check(&work, lanes, &launches, "send and receive", [reads + spread, rows])
+            }
+            _ => check(&work, lanes, &launches, "receive", [records, rows]),
+        }
         check(&work, lanes, &launches, "send_back", [rows, rows]);
     }
     Ok(())

@@ -38,11 +38,12 @@ fn check_names_the_device_and_each_case() {
         report["cases"].as_array().unwrap().iter().map(|case| {
             ["mode", "name", "result"].map(|key| case[key].as_str().unwrap()).join(" ")
         });
-    let expected = ["direct broke", "direct exchange", "graphs broke", "graphs exchange"]
-        .map(|it| format!("{it}::one_expert passed"));
+    let expected = ["direct", "graphs"].map(|mode| {
+        ["broke", "exchange", "low_latency"].map(|it| format!("{mode} {it}::one_expert passed"))
+    });
     assert_eq!(
         (Vec::from_iter(cases), &report["device"]["target"]),
-        (expected.into(), &"64 lanes".into())
+        (expected.concat(), &"64 lanes".into())
     );
     let text = sandbox.moeity("check --backend cpu --only fp8 --threads 3").succeeds().stdout;
     assert!(text.contains("3 threads") && text.ends_with("3 passed, 0 failed\n"), "{text}");
@@ -53,7 +54,7 @@ fn check_names_the_device_and_each_case() {
 
 #[test]
 fn bench_gives_a_limit_where_there_is_one() {
-    for (backend, with_limits) in [("cpu", 13), ("sim32", 12)] {
+    for (backend, with_limits) in [("cpu", 19), ("sim32", 18)] {
         let report = Sandbox::new()
             .moeity("bench --json --small")
             .flag("--backend", backend)
@@ -66,7 +67,7 @@ fn bench_gives_a_limit_where_there_is_one() {
         let limits = |is_given| {
             results.iter().filter(|it| it.get("limit_us").unwrap().is_f64() == is_given).count()
         };
-        assert_eq!((limits(true), limits(false)), (with_limits, 18 - with_limits));
+        assert_eq!((limits(true), limits(false)), (with_limits, 24 - with_limits));
         assert_eq!(report["simulated"], backend == "sim32");
     }
 }

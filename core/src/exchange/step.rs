@@ -265,8 +265,10 @@ impl Drop for Step<'_> {
         if !self.exchange.as_ref().is_some_and(|exchange| exchange.is_mid_step) {
             return;
         }
-        let (stream, Progress { taken, returned, .. }) = (self.stream, self.progress);
-        if taken == returned && self.ask_rounds().is_ok_and(|all| all == returned) {
+        let (stream, Progress { received, taken, returned, .. }) = (self.stream, self.progress);
+        // At low latency the rounds are known only after a wait, which a step that is given up is spared.
+        let is_planned = received > 0 || self.first_phase() == Phase::Counts;
+        if is_planned && taken == returned && self.ask_rounds().is_ok_and(|all| all == returned) {
             // A swap of counts would tell the peers all that our last wait does. Without one, our
             // next rows must not arrive while they still read these.
             if returned > 0 && self.first_phase() == Phase::Rows {
