@@ -42,6 +42,7 @@ impl Endpoint {
     fn allocate(stream: &Stream, spec: &ExchangeSpec, rank: usize) -> Result<Self> {
         let backend = stream.backend();
         let geometry = Geometry::of(spec)?.in_cached_memory(backend.ops.caches_peer_memory());
+        let geometry = geometry.on_host(backend.info().is_host);
         at_most("the rank", rank, spec.ranks - 1)?;
         if spec.low_latency {
             backend.ops.prepare(KernelSet::LowLatency)?;

@@ -4,7 +4,7 @@ use super::{ExchangeSpec, Transport};
 use crate::limits::{
     MAX_HIDDEN, MAX_PACKED_TOKENS, MAX_RANKS, MAX_ROWS, at_most, hidden_size, positive,
 };
-use crate::ops::{Delivery, Split, stamp};
+use crate::ops::{ALIGNMENT, Delivery, Split, stamp};
 use crate::{Arrangement, DType, Error, Layout, Result, Topology};
 
 /// The default capacity is at least this many bytes of rows.
@@ -22,6 +22,7 @@ pub(super) struct Geometry {
     pub delivery: Delivery,
     pub reduces: bool,
     pub lands_in_layout: bool,
+    pub keeps_own_outputs: bool,
     pub capacity: usize,
     pub round_rows: usize,
     pub worst_case_rounds: usize,
@@ -106,6 +107,7 @@ impl Geometry {
             delivery,
             reduces,
             lands_in_layout: false,
+            keeps_own_outputs: false,
             capacity,
             round_rows,
             worst_case_rounds,
@@ -123,6 +125,16 @@ impl Geometry {
     pub fn in_cached_memory(self, is_cached: bool) -> Self {
         let knows_places = self.delivery == Delivery::Direct && !self.spec.low_latency;
         Self { lands_in_layout: is_cached && knows_places, ..self }
+    }
+
+    /// The same on a host, where copies are all that a small step costs. A later round would overwrite
+    /// the outputs, and the layout must start aligned, on a row after the last return.
+    pub fn on_host(self, is_host: bool) -> Self {
+        let ExchangeSpec { low_latency, hidden, dtype, .. } = self.spec;
+        let stay = !self.reduces
+            && self.max_rounds == 1
+            && (hidden * dtype.size()).is_multiple_of(ALIGNMENT);
+        Self { keeps_own_outputs: is_host && low_latency && stay, ..self }
     }
 
     /// Rows of a rank's layout. No rank has more than rank 0.

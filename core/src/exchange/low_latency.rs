@@ -28,13 +28,13 @@ impl Exchange {
         outgoing: &Outgoing,
         round: usize,
     ) -> Result<()> {
-        let &Outgoing { assignments, layer, .. } = outgoing;
+        let layer = outgoing.layer;
         let plans = Handshake { phase: Phase::Rows, round, plans: Some(round), ..QUIET };
         let before = match round {
             0 => self.meeting(stream, Handshake { opens: true, waits: true, layer, ..plans })?,
             _ => Some(plans),
         };
-        let call = CollectCall { round, layer, assignments };
+        let call = CollectCall { round, tokens: self.tokens(outgoing) };
         self.ops().collect(stream.raw, &self.memory.setup, before.as_ref(), &call)
     }
 

@@ -98,10 +98,11 @@ pub(super) struct ArenaParts {
 impl ArenaParts {
     pub fn at(base: Address, geometry: &Geometry) -> Self {
         let (mut arena, ranks) = (Carver::at(base), geometry.spec.ranks);
+        let kept = if geometry.keeps_own_outputs { geometry.batch_rows(0) } else { 0 };
         Self {
             flags: arena.take(8 * ranks),
             counts: arena.words(2 * ranks * geometry.count_words),
-            inbox: arena.mailbox(geometry, geometry.inbox_records, geometry.return_rows),
+            inbox: arena.mailbox(geometry, geometry.inbox_records, geometry.return_rows + kept),
             bytes: arena.bytes,
         }
     }
@@ -165,7 +166,7 @@ impl Memory {
             deadline: spec.deadline,
             peers: work.take(ranks * size_of::<Peer>()),
             presences,
-            received: received(&mut work, &mut rows, arena.inbox.rows, geometry, rank),
+            received: received(&mut work, &mut rows, &arena.inbox, geometry, rank),
             buckets: Buckets {
                 owners: geometry.owners,
                 count: buckets,
@@ -176,6 +177,7 @@ impl Memory {
             form: RowForm {
                 by_token: spec.by_token,
                 lands_in_layout: geometry.lands_in_layout,
+                keeps_own_outputs: geometry.keeps_own_outputs,
                 reduces: geometry.reduces,
                 weighs_input: geometry.weighs_on_arrival(),
                 weights_applied: spec.weights_applied || spec.spec.weight_on_input,
@@ -247,7 +249,7 @@ impl Memory {
 fn received(
     work: &mut Carver,
     rows: &mut Carver,
-    inbox: Matrix,
+    inbox: &Mailbox,
     geometry: &Geometry,
     rank: usize,
 ) -> Received {
@@ -256,11 +258,19 @@ fn received(
     let (own, width) =
         (geometry.owners.of(0).len(), if spec.by_token { geometry.slots } else { 1 });
     let mut ours = |dtype, cols| Matrix { rows: count, ..rows.dense(dtype, most, cols) };
-    let input = match geometry.lands_in_layout {
-        true => Matrix { rows: count, ..inbox },
-        false => ours(payload.dtype, payload.columns),
+    let landed = geometry.lands_in_layout.then_some(Matrix { rows: count, ..inbox.rows });
+    let kept = geometry.keeps_own_outputs.then(|| Matrix {
+        address: inbox.returns.row(geometry.return_rows),
+        rows: count,
+        ..inbox.returns
+    });
+    let input = landed.or(kept.filter(|_| geometry.is_in_place()));
+    let input = input.unwrap_or_else(|| ours(payload.dtype, payload.columns));
+    let output = if geometry.is_in_place() {
+        input
+    } else {
+        kept.unwrap_or_else(|| ours(spec.dtype, spec.hidden))
     };
-    let output = if geometry.is_in_place() { input } else { ours(spec.dtype, spec.hidden) };
     let scales = payload.scales.map(|(dtype, cols)| {
         let address = rows.take(most.next_multiple_of(4) * cols * dtype.size());
         match payload.column_major {

@@ -7,7 +7,7 @@ use super::low_latency::Numbering;
 use super::send::{MAX_SLOTS, NONE, peer_row};
 use super::{HostRows, Mover};
 use crate::Arrangement;
-use crate::ops::{Address, Peer, RankSetup, header};
+use crate::ops::{Address, Peer, RankSetup, Tokens, header};
 use crate::reference::Cells;
 
 /// A record that has arrived.
@@ -20,6 +20,10 @@ pub(super) struct Record<'a> {
 }
 
 impl Record<'_> {
+    fn is_from(&self, rank: usize) -> bool {
+        self.words[header::SOURCE] as usize == rank
+    }
+
     /// Its rows of this round's layout, each with its slot and its weight.
     fn rows(&self, setup: &RankSetup) -> impl Iterator<Item = (usize, usize, f32)> {
         let slots = (0..setup.slots).filter(|&slot| self.targets[slot] != NONE);
@@ -65,7 +69,13 @@ unsafe fn for_each_record(
     });
 }
 
-pub(super) unsafe fn receive(rows: &impl HostRows, setup: &RankSetup, arrived: Option<usize>) {
+/// At low latency, the rows of our `own` tokens are not in the inbox.
+pub(super) unsafe fn receive(
+    rows: &impl HostRows,
+    setup: &RankSetup,
+    arrived: Option<usize>,
+    own: Option<&Tokens>,
+) {
     let (received, slots) = (&setup.received, setup.slots);
     // SAFETY: the caller's promise. Each row of the layout is one record's alone.
     unsafe {
@@ -74,13 +84,22 @@ pub(super) unsafe fn receive(rows: &impl HostRows, setup: &RankSetup, arrived: O
             let (mut to, mut copies) = ([Address(0); MAX_SLOTS], 0);
             let lands = setup.form.lands_in_layout;
             let place = if lands { record.words[header::ROW] as usize } else { record.index };
-            if place >= setup.inbox.rows.rows {
+            let own = own.filter(|_| record.is_from(setup.rank));
+            let (inbox, inbox_scales, place, index) = match own {
+                Some(own) => (own.rows, own.scales, place / setup.ranks, place / setup.ranks),
+                None => (setup.inbox.rows, setup.inbox.scales, place, record.index),
+            };
+            if place >= inbox.rows {
                 return;
             }
             // The row where the token has landed comes last, since weighing overwrites it.
             let is_source = |&(_, row, _): &(usize, usize, f32)| lands && row == place;
             let copies_first = record.rows(setup).filter(|row| !is_source(row));
-            for (_, row, weight) in copies_first.chain(record.rows(setup).take(lands.into())) {
+            for (slot, row, weight) in copies_first.chain(record.rows(setup).take(lands.into())) {
+                if own.is_some() && setup.form.keeps_own_outputs {
+                    let returned = setup.sent.returned.offset(4 * (place * slots + slot));
+                    returned.pointer::<u32>().write((setup.limits.max_tokens * slots + row) as u32);
+                }
                 if setup.form.by_token {
                     let ours = |table: Address| table.offset(4 * row * slots).slice_mut(slots);
                     ours(received.experts).copy_from_slice(record.targets);
@@ -88,14 +107,14 @@ pub(super) unsafe fn receive(rows: &impl HostRows, setup: &RankSetup, arrived: O
                 } else {
                     received.weights.offset(4 * row).pointer::<f32>().write(weight);
                 }
-                if let Some((from, to)) = setup.inbox.scales.zip(received.scales) {
+                if let Some((from, to)) = inbox_scales.zip(received.scales) {
                     for col in 0..from.cols {
                         let (i, j) = if received.column_major { (col, row) } else { (row, col) };
-                        Cells::of(to).set_integer(i, j, Cells::of(from).integer(record.index, col));
+                        Cells::of(to).set_integer(i, j, Cells::of(from).integer(index, col));
                     }
                 }
                 if setup.form.weighs_input {
-                    let (from, to) = (Cells::of(setup.inbox.rows), Cells::of(received.input));
+                    let (from, to) = (Cells::of(inbox), Cells::of(received.input));
                     for col in 0..to.cols() {
                         to.set_float(row, col, from.float(place, col) * weight);
                     }
@@ -104,11 +123,7 @@ pub(super) unsafe fn receive(rows: &impl HostRows, setup: &RankSetup, arrived: O
                     copies += 1;
                 }
             }
-            mover.copy_row(
-                setup.inbox.rows.row(place),
-                &to[..copies],
-                setup.inbox.rows.row_bytes(),
-            );
+            mover.copy_row(inbox.row(place), &to[..copies], inbox.row_bytes());
         });
     }
 }
@@ -157,6 +172,9 @@ pub(super) unsafe fn send_back(rows: &impl HostRows, setup: &RankSetup, arrived:
     unsafe {
         let peers = setup.peers.slice::<Peer>(setup.ranks);
         for_each_record(rows, setup, arrived, |record, mover| {
+            if setup.form.keeps_own_outputs && record.is_from(setup.rank) {
+                return;
+            }
             let peer = &peers[record.words[header::SOURCE] as usize];
             let home = |index: usize| {
                 let row =

@@ -8,7 +8,7 @@ use super::record::record_token;
 use super::send::{MAX_SLOTS, NONE, expert_of, peer_row};
 use super::{HostRows, Table};
 use crate::Faults;
-use crate::ops::{Address, CollectCall, Peer, PostCall, RankSetup, header, stamp};
+use crate::ops::{Address, Peer, PostCall, RankSetup, Tokens, header, stamp};
 use crate::reference::Targets;
 
 /// Our tables by assignment.
@@ -46,7 +46,9 @@ pub(super) unsafe fn post(rows: &impl HostRows, setup: &RankSetup, call: &PostCa
                 ([Address(0); MAX_SLOTS], [Address(0); MAX_SLOTS], 0);
             for (index, peer) in peers.iter().enumerate() {
                 // SAFETY: the record is this token's alone, and its peer has answered the last step.
-                if unsafe { write_header(setup, call, sent, token, (index, peer)) } {
+                if unsafe { write_header(setup, call, sent, token, (index, peer)) }
+                    && index != setup.rank
+                {
                     let like = setup.inbox.scales.unwrap_or(setup.inbox.rows);
                     to[copies] = peer_row(peer.rows, setup.inbox.rows, record);
                     scales_to[copies] = peer_row(peer.scales, like, record);
@@ -157,7 +159,7 @@ unsafe fn write_header(
 }
 
 /// Does for our own tokens what had to wait for the step's plan.
-pub(super) unsafe fn settle_own_tokens(setup: &RankSetup, call: &CollectCall) {
+pub(super) unsafe fn settle_own_tokens(setup: &RankSetup, call: &Tokens) {
     let tokens = call.layer.tokens;
     // SAFETY: the caller's promise.
     let (Rank { state, plans, .. }, sent) = unsafe { (Rank::of(setup), Sent::of(setup, tokens)) };

@@ -117,7 +117,7 @@ impl<T: HostRows> AllToAll for T {
         arrived: Option<usize>,
     ) -> Result<()> {
         meet(setup, before);
-        inbox::receive(self, setup, arrived);
+        inbox::receive(self, setup, arrived, None);
         Ok(())
     }
 
@@ -155,16 +155,16 @@ impl<T: HostRows> LowLatency for T {
 
     unsafe fn collect(
         &self,
-        _: RawStream,
+        stream: RawStream,
         setup: &RankSetup,
         before: Option<&Handshake>,
         call: &CollectCall,
     ) -> Result<()> {
         meet(setup, before);
         if call.round == 0 {
-            low_latency::settle_own_tokens(setup, call);
+            low_latency::settle_own_tokens(setup, &call.tokens);
         }
-        inbox::receive(self, setup, None);
+        inbox::receive(self, setup, None, Some(&staged(self, stream, &call.tokens, false)?));
         Ok(())
     }
 

@@ -279,6 +279,9 @@ pub struct RowForm {
     pub by_token: bool,
     /// Whether the sender writes a record's first row into the layout, which is then the inbox's rows.
     pub lands_in_layout: bool,
+    /// Whether the layout's outputs are the last of [`Mailbox::returns`], so that those of our own
+    /// tokens are summed where they lie. Only a host does that, at low latency.
+    pub keeps_own_outputs: bool,
     /// Whether a record has one return row, instead of one for each of its slots.
     pub reduces: bool,
     /// Whether rows are multiplied by their weights as they are received.
@@ -492,8 +495,6 @@ pub struct PostCall {
 pub struct CollectCall {
     /// The round that was planned last.
     pub round: usize,
-    /// The step's layer.
-    pub layer: LayerTables,
-    /// The ids that were posted.
-    pub assignments: Assignments,
+    /// What was posted. A host takes its own tokens from there, and not from the inbox.
+    pub tokens: Tokens,
 }

@@ -42,9 +42,9 @@ impl LowLatency for Launcher {
         before: Option<&Handshake>,
         call: &CollectCall,
     ) -> Result<()> {
-        let (mut inbox, grid) = self.plan_layout(setup, before, call.layer, None);
+        let (mut inbox, grid) = self.plan_layout(setup, before, call.tokens.layer, None);
         inbox.round = call.round as u32;
-        let argument = CollectArgs { inbox, assignments: call.assignments.into() };
+        let argument = CollectArgs { inbox, assignments: call.tokens.assignments.into() };
         // SAFETY: the kernel stays within the call and the rank's set-up, for which the caller vouches.
         unsafe { self.launch(stream, Family::Collect.kernel(), grid, &argument) }
     }

@@ -149,6 +149,26 @@ pub fn odd_shapes(context: &Context) -> Checked {
     )
 }
 
+/// One round of whole cache lines, in which a host sums its own tokens' outputs where they lie.
+pub fn one_round(context: &Context) -> Checked {
+    let quantized = Payload::Quantized(DType::F8E4M3Fn, ScaleLayout::RowMajor);
+    each(
+        [(Payload::Plain, Layout::aligned(4)), (quantized, Layout::masked(45))],
+        |&(payload, layout)| {
+            let (setup, rng) = (
+                Setup {
+                    payload,
+                    layout,
+                    seed: 0,
+                    ..Setup::new(context, Spec::new(7, 3), 3, 5, 256)
+                },
+                &mut context.rng(),
+            );
+            setup.check(context, &[(); 3].map(|()| setup.step(rng, Skew::Hot, Holes::Skipped)))
+        },
+    )
+}
+
 pub fn many_tokens(context: &Context) -> Checked {
     let setup = Setup::new(context, Spec::new(4, 1), 2, 65_536, 2);
     let id = |_, token: usize, _| (token * token / 7 % 4) as i64;

@@ -2,7 +2,7 @@
 
 pub use super::exchange::{
     idle_ranks, launches, many_steps, many_tokens, never_combined, odd_shapes, one_expert,
-    plan_reused, random, sixty_four_ranks, skipped_and_repeated_ids, two_in_flight,
+    one_round, plan_reused, random, sixty_four_ranks, skipped_and_repeated_ids, two_in_flight,
 };
 pub use super::failure::{
     abandoned_step, batch_above_the_limit, failed_capture, other_protocol, silent_rank,

@@ -57,7 +57,7 @@ macro_rules! with_cases {
                 }
                 low_latency {
                     random sixty_four_ranks idle_ranks skipped_and_repeated_ids odd_shapes many_tokens
-                    one_expert many_steps two_in_flight plan_reused never_combined launches
+                    one_expert many_steps two_in_flight plan_reused never_combined launches one_round
                     one_token_a_rank most_slots counted_once stale_placement no_extra_launch
                     too_many_rounds batch_above_the_limit silent_rank abandoned_step failed_capture
                     other_protocol
