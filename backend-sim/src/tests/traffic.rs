@@ -273,7 +273,7 @@ fn an_exchange_takes_few_launches_and_fences() -> Result<()> {
             for launches in exchange(&streams, &routes, case, capacity)? {
                 assert_eq!(
                     launches.len(),
-                    if is_low_latency { 2 + 2 * rounds } else { 2 + 3 * rounds }
+                    if is_low_latency { 2 + 2 * rounds } else { 3 + 3 * rounds }
                 );
                 for Counts { kernel, blocks, fences, .. } in launches {
                     // The last block fences again, to acquire what the others released.

@@ -1,6 +1,8 @@
 """A forked child works or gets an error, and its parent goes on."""
 
+import multiprocessing
 import os
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from threading import Event
@@ -9,7 +11,7 @@ import moeity
 import numpy as np
 import pytest
 import torch
-from conftest import SPEC, in_child, on_each, paused_in, step, threads, weights
+from conftest import PATIENCE, SPEC, in_child, on_each, paused_in, step, threads, weights
 from moeity import Endpoint, ExchangeSpec, GatedMlp, Moe, Profiler, Recorder, Spec
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
@@ -114,6 +116,32 @@ def test_a_child_of_the_experts_function_leaves_the_step_to_its_parent(raises):
 def test_an_endpoint_from_before_the_fork_connects_in_the_child():
     endpoint = Endpoint(ExchangeSpec(SPEC, 1, 40, 16, torch.float32), 0)
     in_child(lambda: step(endpoint.connect([endpoint.address])))
+
+
+def test_a_rank_that_connected_in_a_child_outlives_the_parents_copy_of_its_endpoint():
+    spec = ExchangeSpec(SPEC, 2, 40, 16, torch.float32, transport="processes")
+    context = multiprocessing.get_context("fork")
+    (ours, theirs), endpoints = context.Pipe(), [Endpoint(spec, 1)]
+
+    def late_rank():
+        exchange = endpoints[0].connect([theirs.recv(), endpoints[0].address])
+        theirs.send("connected")
+        theirs.recv()
+        # Long enough for the other rank to look for this one.
+        time.sleep(0.3)
+        step(exchange)
+
+    child = context.Process(target=late_rank, daemon=True)
+    child.start()
+    own = Endpoint(spec, 0)
+    ours.send(own.address)
+    exchange = own.connect([own.address, endpoints[0].address])
+    assert ours.poll(PATIENCE)
+    endpoints.clear()
+    ours.send("dropped")
+    assert step(exchange).eq(2).all()
+    child.join(PATIENCE)
+    assert child.exitcode == 0
 
 
 def test_a_recorder_in_another_threads_call_is_an_error_in_the_child():

@@ -1,6 +1,7 @@
 //! Setting an exchange up.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::address::{Agreement, fingerprint, this_process};
 use super::arena::{Arena, Imported};
@@ -125,7 +126,8 @@ impl Endpoint {
             } else if geometry.spec.transport == Transport::Processes {
                 let imported = Imported::open(backend, location, bytes)?;
                 let address = imported.address();
-                presences[peer] = Presence::of(&location.handle)?;
+                let process = ArenaParts::at(address, &geometry).process;
+                presences[peer] = Presence::new(process, &location.handle)?;
                 exchange.holdings.imported.push(imported);
                 address
             } else {
@@ -138,6 +140,13 @@ impl Endpoint {
         }
         exchange.upload(exchange.memory.setup.peers, &peers)?;
         exchange.upload(exchange.memory.setup.presences, &presences)?;
+        if backend.info().is_host {
+            // SAFETY: the word is in our arena, aligned, and only accessed atomically.
+            let process = unsafe {
+                AtomicU64::from_ptr(ArenaParts::at(own.address, &geometry).process.pointer())
+            };
+            process.store(std::process::id().into(), Ordering::Relaxed);
+        }
         Ok(exchange)
     }
 }

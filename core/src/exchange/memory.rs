@@ -89,6 +89,8 @@ impl Mailbox {
 
 /// What peers write.
 pub(super) struct ArenaParts {
+    /// On a host, the process that connected it. Only that one writes it.
+    pub process: Address,
     pub flags: Address,
     pub counts: Address,
     pub inbox: Mailbox,
@@ -100,6 +102,7 @@ impl ArenaParts {
         let (mut arena, ranks) = (Carver::at(base), geometry.spec.ranks);
         let kept = if geometry.keeps_own_outputs { geometry.batch_rows(0) } else { 0 };
         Self {
+            process: arena.take(8),
             flags: arena.take(8 * ranks),
             counts: arena.words(2 * ranks * geometry.count_words),
             inbox: arena.mailbox(geometry, geometry.inbox_records, geometry.return_rows + kept),

@@ -5,9 +5,9 @@
 //! Every method takes a stream that admits the exchange, and arguments checked against it. An
 //! [`Outgoing`] has the ids that were counted last. The moves follow the order of the protocol.
 
-use super::Exchange;
 use super::arguments::Outgoing;
 use super::collective::CollectiveTransport;
+use super::{Exchange, ExchangeSpec};
 use crate::fp8::Format;
 use crate::ops::{
     Assignments, CombineCall, Handshake, LayerTables, Matrix, PermuteCall, RanksCall, Scales,
@@ -88,12 +88,14 @@ impl Exchange {
         self.ops().sort(stream.raw, &call)
     }
 
-    /// Sends a round. The first follows a swap of counts, and a later one the returns before it.
+    /// Sends a round. The first follows a swap of counts, and a later one the returns before it. If it
+    /// `will_ask` for the step's rounds, the event says when they are known.
     pub(super) unsafe fn send(
         &mut self,
         stream: &Stream,
         outgoing: &Outgoing,
         round: usize,
+        will_ask: bool,
     ) -> Result<()> {
         let plans = Handshake { waits: true, plans: Some(round), ..QUIET };
         let meeting = match round.checked_sub(1) {
@@ -110,6 +112,10 @@ impl Exchange {
         let call = SendCall { round, tokens: self.tokens(outgoing) };
         self.ops().send(stream.raw, &self.memory.setup, before.as_ref(), &call)?;
         self.barrier.announce(round, Phase::Rows);
+        // Before a collective's transfer, for which only a wait with a deadline may wait.
+        if will_ask {
+            self.planned.record(stream)?;
+        }
         self.collective.as_mut().map_or(Ok(()), |it| it.carry_records(stream, round))
     }
 
@@ -131,11 +137,16 @@ impl Exchange {
         rounds: usize,
         call: &CombineCall,
     ) -> Result<()> {
-        let before = match rounds.checked_sub(1) {
+        let mut before = match rounds.checked_sub(1) {
             Some(last) if self.geometry.spec.low_latency => self.answers(stream, last)?,
             Some(last) => self.delivery(stream, Phase::Returns, last)?,
             None => None,
         };
+        // A launch that waits has few blocks, and a prefill's sum by expert reads many rows.
+        let ExchangeSpec { low_latency, by_token, .. } = self.geometry.spec;
+        if let Some(wait) = before.take_if(|_| !low_latency && !by_token) {
+            self.ops().handshake(stream.raw, &self.memory.setup, &wait)?;
+        }
         self.ops().combine_returns(stream.raw, &self.memory.setup, before.as_ref(), call)
     }
 

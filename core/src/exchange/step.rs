@@ -78,8 +78,7 @@ impl<'a> Step<'a> {
             } else if !is_counted {
                 exchange.count(stream, &outgoing)?;
             }
-            exchange.send(stream, &outgoing, 0)?;
-            if rounds.is_none() { exchange.planned.record(stream) } else { Ok(()) }
+            exchange.send(stream, &outgoing, 0, rounds.is_none())
         })?;
         Ok(step)
     }
@@ -217,7 +216,7 @@ impl<'a> Step<'a> {
                 exchange.collect(stream, &outgoing, round)?;
                 return if rounds.is_none() { exchange.planned.record(stream) } else { Ok(()) };
             } else if round > 0 {
-                exchange.send(stream, &outgoing, round)?;
+                exchange.send(stream, &outgoing, round, false)?;
             }
             exchange.receive(stream, round)
         })

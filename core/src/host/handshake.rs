@@ -168,8 +168,9 @@ impl<'a> Rank<'a> {
         let presences = unsafe { self.setup.presences.slice::<Presence>(self.setup.ranks) };
         let (epoch, mut backoff, mut culprit) = (self.state.epoch, None, None);
         // A peer may signal just before it exits, so its flag is read again afterwards.
+        // SAFETY: the exchange keeps its peers' memory mapped.
         let is_lost =
-            |peer: usize| presences[peer].is_gone() && ours[peer].load(Ordering::Acquire) < epoch;
+            |peer: usize| unsafe { presences[peer].is_gone() } && ours[peer].load(Ordering::Acquire) < epoch;
         flags::wait(ours, epoch, phase, |late| {
             let backoff = backoff.get_or_insert_with(Backoff::start);
             let (ticks, asks) = (backoff.pause().as_nanos() as u64, backoff.is_question_due());

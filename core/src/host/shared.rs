@@ -6,6 +6,7 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use memmap2::MmapRaw;
 
@@ -50,25 +51,45 @@ pub unsafe fn release(address: Address) -> Result<()> {
     mapping.map(drop).ok_or_else(|| Error::invalid("address", "is not of shared memory"))
 }
 
-/// Where the process of a rank shows that it still holds its memory. The default is never gone.
+/// Where a rank in another process shows that it is still there. The default is never gone.
 #[derive(Clone, Copy, Debug, Default, bytemuck::Pod, bytemuck::Zeroable)]
-#[repr(transparent)]
-pub struct Presence([u64; 3]);
+#[repr(C)]
+pub struct Presence {
+    /// The address of the word in which the rank writes its process id when it connects. That may be
+    /// a forked child of the one that made its memory.
+    process: u64,
+    /// The descriptor and the inode of its lease.
+    lease: [u64; 2],
+}
 
 impl Presence {
     /// That of the owner who began `handle` with a lease.
-    pub(crate) fn of(handle: &[u8]) -> Result<Self> {
-        let words = handle
-            .first_chunk::<24>()
-            .ok_or_else(|| Error::invalid("addresses", "hold a handle that is cut short"))?;
-        Ok(Self(bytemuck::cast(*words)))
+    pub(crate) fn new(process: Address, handle: &[u8]) -> Result<Self> {
+        let ([_, lease @ ..], _) = split_lease(handle)?;
+        Ok(Self { process: process.0, lease })
     }
 
     /// Whether the process has ended, or has dropped the memory. A lock would not tell, since a
     /// forked child keeps its parent's.
-    pub(crate) fn is_gone(self) -> bool {
-        self.0 != [0; 3] && system::is_closed(self.0)
+    ///
+    /// # Safety
+    ///
+    /// The word is still mapped.
+    pub(crate) unsafe fn is_gone(self) -> bool {
+        // SAFETY: the caller's promise, and the word is only accessed atomically.
+        let read = || {
+            unsafe { AtomicU64::from_ptr(Address(self.process).pointer()) }.load(Ordering::Relaxed)
+        };
+        let process = if self.process == 0 { 0 } else { read() };
+        process != 0 && system::is_closed([process, self.lease[0], self.lease[1]])
     }
+}
+
+fn split_lease(handle: &[u8]) -> Result<([u64; 3], &[u8])> {
+    let (words, rest) = handle
+        .split_first_chunk::<24>()
+        .ok_or_else(|| Error::invalid("addresses", "hold a handle that is cut short"))?;
+    Ok((bytemuck::cast(*words), rest))
 }
 
 /// Tells a process whether others still use what it shared. They hold a lock on an empty file,
@@ -86,7 +107,7 @@ impl Lease {
 
     /// A user's end, and the rest of the handle.
     pub fn take(handle: &[u8]) -> Result<(Self, &[u8])> {
-        let (Presence(words), rest) = (Presence::of(handle)?, &handle[size_of::<Presence>()..]);
+        let (words, rest) = split_lease(handle)?;
         let open = || system::open(words, 0);
         let locked = open().and_then(|file| {
             file.try_lock_shared()?;

@@ -98,6 +98,7 @@ MO_INLINE void settle_own_tokens(const CollectArgs& a) {
     MO_NO_UNROLL for (u32 token = thread_in_grid() / LANES; token < step.tokens; token += grid_threads() / LANES) {
         list_partial_sums(afresh(s), token, wave_list<Trip>(s.slots));
     }
+    sync_block();  // the next lists are shorter by token, so a wave's lies in another's trips
 }
 
 MO_INLINE void collect(const CollectArgs& a) {

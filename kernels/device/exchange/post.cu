@@ -17,9 +17,16 @@
 
 namespace mo {
 
+// Takes the layer's turn once for all blocks, since another stream may take the next meanwhile.
+MO_INLINE void take_turn(const PostArgs& a) {
+    if (thread_index() != 0) return;
+    u32* stamp = a.setup.sent.counts + a.setup.buckets.counted;
+    MO_UNROLL for (u32 word = 0; word < STAMP_TURN; ++word) stamp[word] = a.replicas.words[word];
+    stamp[STAMP_TURN] = atomic_add_global(a.replicas.words + STAMP_TURN, 1);
+}
+
 MO_INLINE u32 turn_of(const PostArgs& a) {
-    if (!a.replicas.words) return 0;
-    return a.repeats ? a.setup.sent.counts[a.setup.buckets.counted + STAMP_TURN] : a.replicas.words[STAMP_TURN];
+    return a.replicas.words ? a.setup.sent.counts[a.setup.buckets.counted + STAMP_TURN] : 0;
 }
 
 // The expert slot that takes an assignment, or NONE.
@@ -61,9 +68,6 @@ MO_INLINE void sum_counts(const PostArgs& a, u32* counters) {
             total += counted;
         }
         s.sent.counts[bucket] = total;
-    }
-    if (a.replicas.words && !a.repeats && thread_index() <= STAMP_TURN) {
-        s.sent.counts[s.buckets.counted + thread_index()] = a.replicas.words[thread_index()];
     }
     if (thread_index() == 0) s.sent.counts[s.buckets.count_words - 1] = a.tokens.rows.count;
 }
@@ -150,6 +154,7 @@ MO_INLINE void post_headers(const PostArgs& a, u32 token, const Posting* list) {
 MO_INLINE void post(const PostArgs& a) {
     const RankSetup& s = a.setup;
     if (s.plan.state->failure) return;
+    if (a.replicas.words && !a.repeats) first_block_leads(s.plan.gate, [&] { take_turn(afresh(a)); });
     if (block_index() == grid_blocks() - 1) number_assignments(afresh(a));
     const Share share = wave_share(a.tokens.tiling, a.tokens.columns);
     Posting* list = reinterpret_cast<Posting*>(shared_memory()) + wave_in_block() * s.slots;
@@ -158,10 +163,7 @@ MO_INLINE void post(const PostArgs& a) {
         if (share.begin == 0) post_headers(afresh(a), token, list);
         send_token(afresh(a).tokens, afresh(s), token, share, list);
     }
-    last_block_signals(afresh(s), [&] {
-        s.plan.state->steps += 1;
-        if (a.replicas.words && !a.repeats) a.replicas.words[STAMP_TURN] += 1;
-    });
+    last_block_signals(afresh(s), [&] { s.plan.state->steps += 1; });
 }
 
 }  // namespace mo

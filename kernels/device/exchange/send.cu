@@ -20,8 +20,13 @@ namespace mo {
 
 MO_INLINE void find_ranks(const RanksArgs& a) {
     const RankSetup& s = a.setup;
-    const u32 turn = a.replicas.words ? a.replicas.words[STAMP_TURN] : 0;
-    if (a.replicas.words && thread_in_grid() == 0) s.sent.counts[s.buckets.counted + STAMP_OWN_TURN] = turn;
+    u32* own_turn = s.sent.counts + s.buckets.counted + STAMP_OWN_TURN;
+    // It is read once for all blocks, since another stream may take the next turn meanwhile.
+    const auto note_turn = [&] {
+        if (thread_index() == 0) *own_turn = a.replicas.words[STAMP_TURN];
+    };
+    if (a.replicas.words) first_block_leads(s.plan.gate, note_turn);
+    const u32 turn = a.replicas.words ? *own_turn : 0;
     const auto slot_of = [&](u32 index, u32* status) {
         const u32 expert = target_of(a.assignments, index, status).global;
         return expert == NONE ? NONE : slot_by_token(s, a.replicas, index, expert, turn);

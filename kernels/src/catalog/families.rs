@@ -109,7 +109,7 @@ families! {
     }
     /// Finds each token's ranks, for rows by token.
     FindRanks(RanksArgs) in "exchange/send.cu", Sorting {
-        "find_ranks" = "find_ranks", 256 threads, 0 KiB, everywhere;
+        "find_ranks" = "find_ranks", 256 threads, 1 KiB, everywhere;
     }
     /// Signals and waits for the other ranks, and plans rounds.
     Handshake(HandshakeArgs) in "exchange/handshake.cu", Signalling {

@@ -151,7 +151,7 @@ impl AllToAll for Launcher {
             count: count as u32,
         };
         let blocks = count.div_ceil(THREADS).min(self.processors * BLOCKS_PER_PROCESSOR);
-        let grid = Grid { blocks, threads: THREADS, shared_bytes: 0 };
+        let grid = Grid { blocks, threads: THREADS, shared_bytes: size_of::<u32>() };
         // SAFETY: the kernel stays within the call's matrices, for which the caller vouches.
         unsafe { self.launch(stream, Family::FindRanks.kernel(), grid, &argument) }
     }

@@ -41,10 +41,10 @@ impl Grid {
 }
 
 impl Launcher {
-    /// Blocks that wait for peers must leave room for another stream's sends, which those peers may
-    /// need first. So there is one for each processor but one, in place of `otherwise`.
+    /// Blocks that wait for peers must leave room for another stream's work, which those peers may need
+    /// first, and a GEMM's cluster takes whole processors. So they take half, in place of `otherwise`.
     pub(super) fn blocks_after(&self, before: Option<&Handshake>, otherwise: usize) -> usize {
-        if before.is_some() { (self.processors - 1).max(1) } else { otherwise }
+        if before.is_some() { self.processors.div_ceil(2) } else { otherwise }
     }
 
     /// The step's tables, and the handshake if there is one.

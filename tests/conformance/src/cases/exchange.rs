@@ -292,11 +292,7 @@ pub fn launches(context: &Context) -> Checked {
         let before = streams[0].backend().launches();
         trials[0].run(&mut ranks[0].exchange, &mut || ())?;
         let launches = streams[0].backend().launches().zip(before).map(|(now, then)| now - then);
-        let expected = match setup.form {
-            _ if setup.low_latency => 4,
-            Form::ByToken => 7,
-            _ => 6,
-        };
+        let expected = if setup.low_latency { 4 } else { 7 };
         expect("launches", launches, before.map(|_| expected))?;
         trials[0].verify()
     })
