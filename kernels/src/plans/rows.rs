@@ -6,6 +6,7 @@ use super::{Grid, Launcher};
 use crate::Family;
 use crate::arguments::{CombineArgs, Fp8, PermuteArgs, ScaleRows, Tiling};
 use crate::constants::{COPY_DEPTH, ITEM_BYTES, NONE, type_code};
+use crate::twin::Pointer;
 
 pub(super) const THREADS: usize = 256;
 /// Several times what can be resident, so that the last blocks leave little of the device idle.
@@ -109,7 +110,7 @@ impl Permuting for Launcher {
             input: input.into(),
             output: output.into(),
             positions: positions.address.into(),
-            weights: call.weights.into(),
+            weights: Pointer::to(call.weights, output.rows),
             status: call.status.into(),
             tiling,
             slots: positions.cols as u32,
