@@ -9,7 +9,7 @@ use serde::de::{self, DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqA
 use serde_json::Value;
 
 use super::details::with_whole_floats;
-use super::{Details, FileError, Header, VERSION, VERSION_KEY};
+use super::{Details, FileError, Header, VERSION, VERSION_KEY, rocprof};
 
 /// The most microseconds in a time. Their sums stay finite.
 const MAX_MICROS: f64 = 1e19;
@@ -36,15 +36,19 @@ pub(crate) struct Arguments {
     #[serde(rename = "Input Dims")]
     pub dims: Option<Value>,
     #[serde(rename = "Collective name")]
-    pub collective: Option<IgnoredAny>,
+    pub collective: Option<Value>,
+    pub correlation: Option<Value>,
 }
 
 /// What a file has beside its events.
 #[derive(Debug, Default)]
 pub(crate) struct Preamble {
     pub rank: Option<usize>,
+    pub world_size: Option<usize>,
     pub base_ns: u64,
     pub headers: Vec<Header>,
+    /// rocprofv3's JSON has these in place of events.
+    pub rocprof: Vec<rocprof::Process>,
     version: u64,
     /// Whether anything so far shows that the file is meant as one.
     is_trace: bool,
@@ -71,12 +75,17 @@ pub(crate) fn read(
     let start = reader.fill_buf().map_err(|cause| explain(path, serde_json::Error::io(cause)))?;
     let skipped = if start.starts_with(BOM) { BOM.len() } else { 0 };
     match start[skipped..].trim_ascii_start() {
-        [] if start.is_empty() => return Err(FileError::input(path, "is empty")),
+        [] if start.is_empty() => return Err(FileError::leftover(path, "is empty")),
         [] | [b'{' | b'[', ..] => reader.consume(skipped),
         [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => {
             return Err(FileError::input(path, "is UTF-16; save it as UTF-8"));
         }
-        _ => return Err(FileError::foreign(path, "it is neither JSON nor SQLite")),
+        _ => {
+            return Err(FileError::foreign(
+                path,
+                "it is neither JSON nor SQLite, nor a CSV whose first line names `Kernel_Name`",
+            ));
+        }
     }
     let mut preamble = Preamble::default();
     // Reading single bytes is quick only from a `BufReader` itself.
@@ -120,6 +129,7 @@ struct Whole<T>(#[serde(deserialize_with = "with_whole_floats")] T);
 #[derive(Deserialize)]
 struct Distributed {
     rank: Option<usize>,
+    world_size: Option<usize>,
 }
 
 impl<'de> Visitor<'de> for Document<'_, '_> {
@@ -140,7 +150,12 @@ impl<'de> Visitor<'de> for Document<'_, '_> {
                 "distributedInfo" => {
                     preamble.is_trace = true;
                     let Whole::<Option<Distributed>>(info) = map.next_value()?;
-                    preamble.rank = info.and_then(|info| info.rank);
+                    (preamble.rank, preamble.world_size) =
+                        info.map_or((None, None), |info| (info.rank, info.world_size));
+                }
+                "rocprofiler-sdk-tool" => {
+                    preamble.is_trace = true;
+                    preamble.rocprof = map.next_value()?;
                 }
                 "baseTimeNanoseconds" => Whole(preamble.base_ns) = map.next_value()?,
                 VERSION_KEY => Whole(preamble.version) = map.next_value()?,

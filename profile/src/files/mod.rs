@@ -1,21 +1,25 @@
-//! Traces on disk: PyTorch's Chrome JSON, and RPD's SQLite.
+//! Traces on disk: PyTorch's Chrome JSON, RPD's SQLite, and rocprofv3's output.
 
+#[cfg(feature = "rpd")]
+pub(crate) mod database;
 mod details;
 pub(crate) mod events;
 mod json;
+mod open;
 mod restore;
+pub(crate) mod rocprof;
 #[cfg(feature = "rpd")]
-pub(crate) mod rpd;
+mod rpd;
 
-use std::fs::{self, File};
-use std::io::{self, BufRead, BufReader, BufWriter, Write};
+use std::fs;
+use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
 pub(crate) use details::{Details, Header, own_times};
 use flate2::Compression;
-use flate2::bufread::MultiGzDecoder;
 use flate2::write::GzEncoder;
 use moeity_core::Recording;
+pub(crate) use open::{Opened, open, unpacked, unreadable};
 use tempfile::NamedTempFile;
 
 use crate::trace::printable;
@@ -36,7 +40,14 @@ pub enum FileError {
     /// The file is missing, damaged or of no use.
     #[error("{} {reason}", path.display())]
     #[non_exhaustive]
-    Input { path: PathBuf, reason: String },
+    Input {
+        path: PathBuf,
+        reason: String,
+        /// For the command: whether it is whole, but has no work or is at odds with an earlier
+        /// trace, as what another run left in a directory is.
+        #[doc(hidden)]
+        is_leftover: bool,
+    },
 
     /// The file is of another kind.
     #[error("{} is not a trace: {reason}", path.display())]
@@ -52,7 +63,16 @@ pub enum FileError {
 impl FileError {
     /// The reason may quote the file, so it is made safe for a terminal.
     pub(crate) fn input(path: &Path, reason: impl ToString) -> Self {
-        Self::Input { path: path.to_owned(), reason: printable(&reason.to_string()) }
+        let reason = printable(&reason.to_string());
+        Self::Input { path: path.to_owned(), reason, is_leftover: false }
+    }
+
+    pub(crate) fn leftover(path: &Path, reason: &str) -> Self {
+        Self::Input { path: path.to_owned(), reason: printable(reason), is_leftover: true }
+    }
+
+    pub(crate) fn damaged(path: &Path, reason: String) -> Self {
+        Self::input(path, format!("cannot be analysed: {reason}"))
     }
 
     pub(crate) fn foreign(path: &Path, reason: impl ToString) -> Self {
@@ -144,7 +164,8 @@ impl TraceFile {
         let path = path.as_ref();
         match open(path)? {
             Opened::Json(reader) => restore::traces(path, reader),
-            Opened::Sqlite => Err(FileError::input(path, "is RPD, of which only totals are read")),
+            #[cfg(feature = "rpd")]
+            _ => Err(FileError::input(path, "is not moeity's JSON, so it can only be analysed")),
         }
     }
 
@@ -218,20 +239,4 @@ fn base_ns(traces: &[Trace]) -> u64 {
 /// Whether the span at `index` has none inside it. Only those are kernels, so kernels never overlap.
 fn is_leaf(spans: &[Span], index: usize) -> bool {
     spans.get(index + 1).is_none_or(|next| next.depth <= spans[index].depth)
-}
-
-pub(crate) enum Opened {
-    Json(Box<dyn BufRead>),
-    Sqlite,
-}
-
-/// Goes by the file's first bytes, whatever its name.
-pub(crate) fn open(path: &Path) -> Result<Opened, FileError> {
-    let unreadable = |cause| FileError::input(path, format!("cannot be read: {cause}"));
-    let mut reader = BufReader::new(File::open(path).map_err(unreadable)?);
-    Ok(match reader.fill_buf().map_err(unreadable)? {
-        start if start.starts_with(b"SQLite format 3\0") => Opened::Sqlite,
-        [0x1f, 0x8b, ..] => Opened::Json(Box::new(BufReader::new(MultiGzDecoder::new(reader)))),
-        _ => Opened::Json(Box::new(reader)),
-    })
 }

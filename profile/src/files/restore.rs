@@ -46,7 +46,7 @@ pub(super) fn traces(path: &Path, reader: impl BufRead) -> Result<Vec<Trace>, Fi
     if headers.is_empty() {
         return Err(FileError::input(
             path,
-            "was not written by moeity, so only its totals are read",
+            "was not written by moeity, so it can only be analysed",
         ));
     }
     let rebase = |Range { start, end }: &mut Range<u64>| {

@@ -1,12 +1,12 @@
-//! RPD's SQLite files. We write schema 2, and read the operations of schemas 2 and 3.
+//! Writes RPD's SQLite files, in schema 2.
 
 use std::collections::HashMap;
 use std::ops::Range;
 use std::path::Path;
 
-use rusqlite::{Connection, OpenFlags, Result, Row, Transaction, params};
+use rusqlite::{Connection, Result, Transaction, params};
 
-use super::{FileError, HOST, Header, Style, base_ns, is_leaf};
+use super::{HOST, Header, Style, base_ns, is_leaf};
 use crate::Trace;
 
 pub(super) fn write(path: &Path, traces: &[Trace], style: &Style) -> Result<()> {
@@ -90,35 +90,4 @@ impl Rows<'_> {
         }
         Ok(())
     }
-}
-
-/// Hands each operation's GPU, name and microseconds to `sink`.
-pub(crate) fn read(path: &Path, sink: &mut dyn FnMut(i64, &str, f64)) -> Result<(), FileError> {
-    let damaged =
-        |error| FileError::input(path, format!("is a truncated or damaged RPD file: {error}"));
-    let database =
-        Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_ONLY).map_err(damaged)?;
-    // SQLite misses whole pages, but reads a part of one as if the rest were zeros.
-    let page = database.query_row("PRAGMA page_size", [], |row| row.get(0)).map_err(damaged)?;
-    if path.metadata().is_ok_and(|file| !file.len().is_multiple_of(page)) {
-        return Err(FileError::input(path, "is truncated: it ends within a page"));
-    }
-    // A view in their place could compute for ever.
-    let tables = "SELECT count(*) FROM sqlite_master \
-                  WHERE type = 'table' AND name IN ('rocpd_op', 'rocpd_string')";
-    if database.query_row(tables, [], |row| row.get::<_, i64>(0)).map_err(damaged)? != 2 {
-        let reason = "it is SQLite without RPD's tables; rocprofv3's database is another format";
-        return Err(FileError::foreign(path, reason));
-    }
-    let operations = "SELECT gpuId, end - start, \
-        CAST(coalesce(nullif(description.string, ''), kind.string, '') AS BLOB) FROM rocpd_op \
-        LEFT JOIN rocpd_string description ON description.id = description_id \
-        LEFT JOIN rocpd_string kind ON kind.id = opType_id";
-    let each = |row: &Row<'_>| {
-        let name = String::from_utf8_lossy(row.get_ref(2)?.as_bytes()?);
-        sink(row.get::<_, f64>(0)? as i64, &name, row.get::<_, f64>(1)?.clamp(0.0, 1e19) / 1e3);
-        Ok(())
-    };
-    let mut statement = database.prepare(operations).map_err(damaged)?;
-    statement.query_map([], each).and_then(Iterator::collect).map_err(damaged)
 }

@@ -65,7 +65,7 @@ fn finding(run: &Run<'_>, rank: usize, burden: &Burden) -> Finding {
     let in_layer = |&layer: &usize| Some(on_rank(run.recording?, layer, rank));
     let experts = burden.layers.iter().flatten().filter_map(in_layer).flatten().collect();
     let experts = hottest_first(experts, NAMED_EXPERTS);
-    let excess_us = excess_us(run, rank, &burden.layers);
+    let excess_us = excess_us(run, rank, burden);
 
     let place = match burden.layers[..] {
         [None] => String::new(),
@@ -87,17 +87,23 @@ fn finding(run: &Run<'_>, rank: usize, burden: &Burden) -> Finding {
         "Rank {rank} has hot experts: it gets {share:.2}× the mean rank's rows{place}{cost}. \
          {culprits}."
     );
-    Finding { rank, cause: Cause::HotExperts, excess_us, experts, message }
+    Finding { rank, cause: Cause::HotExperts, phase: None, excess_us, experts, message }
 }
 
-/// How much longer than the mean rank's the experts of `rank` take in `layers`.
-fn excess_us(run: &Run<'_>, rank: usize, layers: &[Option<usize>]) -> Option<f64> {
+/// How much longer than the mean rank's the experts of `rank` take in the burden's layers.
+fn excess_us(run: &Run<'_>, rank: usize, burden: &Burden) -> Option<f64> {
+    let (layers, digest) = (&burden.layers, run.ranks.get(&rank).filter(|_| run.ranks.len() > 1)?);
+    // A trace without layers has only a total, in which other ranks' hot layers hide this one's.
+    if digest.layers.is_empty() && layers.len() < run.rows.len() {
+        let us = digest.operations.total_us(|it| it == Activity::Experts) / run.divisor(digest);
+        return Some(us * burden.extra_rows() / run.total_rows(rank)?).filter(|&us| us > 0.0);
+    }
     let time_of = |digest: &Digest| {
         let known = layers.iter().filter_map(|layer| digest.layers.get(layer)).map(|work| work.us);
         let all = || digest.operations.total_us(|it| it == Activity::Experts);
         known.reduce(|a, b| a + b).unwrap_or_else(all) / run.divisor(digest)
     };
-    let own = time_of(run.ranks.get(&rank).filter(|_| run.ranks.len() > 1)?);
+    let own = time_of(digest);
     (own > 0.0).then(|| (own - mean(run.ranks.values().map(|it| time_of(it)))).max(0.0))
 }
 

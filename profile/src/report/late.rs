@@ -5,10 +5,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use moeity_core::PassKind;
+
 use super::digest::{Digest, ExpertWork, StepWork};
 use super::summary::{Run, mean};
-use super::text::{brief, duration};
-use super::{Cause, Finding};
+use super::text::{brief, duration, phase_name};
+use super::{Cause, Finding, lockstep};
 use crate::Activity;
 
 /// The share by which a rank must be late in half of the steps. In three quarters, half as much.
@@ -29,16 +31,72 @@ struct Excess {
 /// By step and rank. A rank has none in a step in which it lacks the work.
 type Table = Vec<Vec<Option<Excess>>>;
 
+/// Steps that are judged together, each with every rank's work, and the phase that they are of.
+type Group = (Option<&'static str>, Vec<Vec<StepWork>>);
+
 pub(super) fn findings(run: &Run<'_>, hot: &[Finding], notes: &mut Vec<String>) -> Vec<Finding> {
     if run.ranks.len() < 2 {
         return Vec::new();
     }
-    let has_steps = run.ranks.values().all(|digest| !digest.steps.is_empty());
-    let steps = if has_steps { shared_steps(run) } else { vec![averages(run)] };
-    if has_steps && steps.len() < LEAST_STEPS {
+    let groups = match run.ranks.values().all(|digest| !digest.steps.is_empty()) {
+        true => own_steps(run, notes),
+        false => annotated_steps(run, notes),
+    };
+    let judge = |(phase, steps): &Group| among(run, steps, *phase, hot);
+    let findings: Vec<_> = groups.iter().flat_map(judge).collect();
+    let mut headers = run.ranks.values().filter_map(|digest| digest.header.as_ref());
+    if !findings.is_empty() && headers.any(|header| header.backend == "cpu") {
+        notes.push("On the CPU, ranks that share a core look like slow devices.".to_owned());
+    }
+    findings
+}
+
+fn own_steps(run: &Run<'_>, notes: &mut Vec<String>) -> Vec<Group> {
+    let steps = shared_steps(run);
+    if steps.len() < LEAST_STEPS {
         notes.push(format!("It takes {LEAST_STEPS} steps to tell a slow device from noise."));
         return Vec::new();
     }
+    vec![(None, steps)]
+}
+
+/// Another engine's steps with prefill and decode apart, or else one mean step.
+fn annotated_steps(run: &Run<'_>, notes: &mut Vec<String>) -> Vec<Group> {
+    let (mut all, mut groups, mut too_few) = (lockstep::steps(run), Vec::new(), Vec::new());
+    for (work, &rank) in all.iter_mut().flat_map(|(_, step)| step.iter_mut().zip(run.ranks.keys()))
+    {
+        work.layers.values_mut().for_each(|experts| experts.rows = run.total_rows(rank));
+    }
+    for kind in [PassKind::Prefill, PassKind::Decode, PassKind::Untagged] {
+        let steps = Vec::from_iter(all.extract_if(.., |step| step.0 == kind).map(|step| step.1));
+        match steps.len() {
+            0 => {}
+            LEAST_STEPS.. => groups.push((phase_name(kind), steps)),
+            _ => too_few.extend(phase_name(kind)),
+        }
+    }
+    if groups.is_empty() {
+        if run.ranks.values().any(|digest| !digest.annotated_steps.is_empty()) {
+            notes.push(format!(
+                "The ranks share fewer than {LEAST_STEPS} steps of a kind, so they are judged by \
+                 their totals."
+            ));
+        }
+        return vec![(None, vec![averages(run)])];
+    }
+    let note =
+        |phase| format!("It takes {LEAST_STEPS} {phase} steps to judge the ranks in {phase}.");
+    notes.extend(too_few.into_iter().map(note));
+    groups
+}
+
+fn among(
+    run: &Run<'_>,
+    steps: &[Vec<StepWork>],
+    phase: Option<&'static str>,
+    hot: &[Finding],
+) -> Vec<Finding> {
+    let unit = phase.map_or(run.unit().to_owned(), |phase| format!(" a {phase} step"));
     let layers: BTreeSet<_> = steps.iter().flatten().flat_map(|work| work.layers.keys()).collect();
     let in_layer = |layer| steps.iter().map(|step| expert_excess(step, layer)).collect();
     let experts: Vec<Table> = layers.into_iter().map(in_layer).collect();
@@ -46,7 +104,7 @@ pub(super) fn findings(run: &Run<'_>, hot: &[Finding], notes: &mut Vec<String>) 
 
     let finding = |(index, (&rank, &digest)): (usize, (&usize, &&Digest))| {
         if let Some((us, share)) = persistent(&experts, index) {
-            return Some(in_experts(run, rank, us, 1.0 + share));
+            return Some(Finding { phase, ..in_experts(run, rank, us, 1.0 + share, &unit) });
         }
         let (us, _) = persistent(&others, index)?;
         let has_experts = digest.operations.total_us(|it| it == Activity::Experts) > 0.0;
@@ -58,20 +116,14 @@ pub(super) fn findings(run: &Run<'_>, hot: &[Finding], notes: &mut Vec<String>) 
             true => (Cause::OtherWork, " outside its experts"),
             false => (Cause::Unknown, ""),
         };
-        let (name, extra, unit) =
-            (brief(worst_operation(run, digest)?, 80), duration(us), run.unit());
+        let (name, extra) = (brief(worst_operation(run, digest)?, 80), duration(us));
         let message = format!("Rank {rank} is late{outside}, by {extra}{unit}: most in {name}.");
-        Some(Finding { rank, cause, excess_us: Some(us), experts: Vec::new(), message })
+        Some(Finding { rank, cause, phase, excess_us: Some(us), experts: Vec::new(), message })
     };
-    let findings: Vec<_> = run.ranks.iter().enumerate().filter_map(finding).collect();
-    let mut headers = run.ranks.values().filter_map(|digest| digest.header.as_ref());
-    if !findings.is_empty() && headers.any(|header| header.backend == "cpu") {
-        notes.push("On the CPU, ranks that share a core look like slow devices.".to_owned());
-    }
-    findings
+    run.ranks.iter().enumerate().filter_map(finding).collect()
 }
 
-fn in_experts(run: &Run<'_>, rank: usize, us: f64, slower: f64) -> Finding {
+fn in_experts(run: &Run<'_>, rank: usize, us: f64, slower: f64, unit: &str) -> Finding {
     let (cause, verdict, measure, advice) = match run.total_rows(rank) {
         Some(_) => (
             Cause::SlowDevice,
@@ -83,12 +135,12 @@ fn in_experts(run: &Run<'_>, rank: usize, us: f64, slower: f64) -> Finding {
             (Cause::Unknown, "is late", "the others'", "A recording of expert load would tell why")
         }
     };
-    let (extra, unit) = (duration(us), run.unit());
+    let extra = duration(us);
     let message = format!(
         "Rank {rank} {verdict}: its experts take {slower:.2}× as long as {measure}, \
          {extra} more{unit}. {advice}."
     );
-    Finding { rank, cause, excess_us: Some(us), experts: Vec::new(), message }
+    Finding { rank, cause, phase: None, excess_us: Some(us), experts: Vec::new(), message }
 }
 
 /// Each step that all ranks have, with each rank's work.
@@ -114,7 +166,8 @@ fn averages(run: &Run<'_>) -> Vec<StepWork> {
             |activity| digest.operations.total_us(|it| it == activity) / run.divisor(digest);
         let work =
             ExpertWork { us: time_of(Activity::Experts), rows: run.total_rows(rank), used: None };
-        StepWork { other_us: time_of(Activity::Work), layers: BTreeMap::from([(None, work)]) }
+        let layers = BTreeMap::from([(None, work)]);
+        StepWork { other_us: time_of(Activity::Work), layers, ..StepWork::default() }
     };
     run.ranks.iter().map(average).collect()
 }
@@ -178,9 +231,10 @@ fn quantile(values: impl Iterator<Item = f64>, share: f64) -> Option<f64> {
 /// The work in which a rank is furthest above the mean rank.
 fn worst_operation<'a>(run: &Run<'_>, digest: &'a Digest) -> Option<&'a str> {
     let time_of = |digest: &Digest, name: &str| {
-        digest.operations.0.get(name).map_or(0.0, |it| it.us(Activity::Work)) / run.divisor(digest)
+        digest.operations.0.get(name).map_or(0.0, |it| it.us.of(Activity::Work))
+            / run.divisor(digest)
     };
-    let work = digest.operations.0.iter().filter(|(_, it)| it.us(Activity::Work) > 0.0);
+    let work = digest.operations.0.iter().filter(|(_, it)| it.us.of(Activity::Work) > 0.0);
     let lead =
         |name: &str| time_of(digest, name) - mean(run.ranks.values().map(|it| time_of(it, name)));
     let leads = work.map(|(name, _)| (lead(name), name.as_str()));

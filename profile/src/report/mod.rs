@@ -1,16 +1,23 @@
 //! From traces and expert load to findings.
 
+mod baseline;
+mod breakdown;
 mod digest;
 mod foreign;
 mod hot;
 mod intake;
 mod late;
+mod lockstep;
+mod memo;
 mod page;
+mod part;
+mod roster;
+mod rules;
 mod savings;
 mod summary;
+mod tables;
 mod text;
 
-use std::collections::BTreeMap;
 use std::path::Path;
 
 use moeity_core::limits::MAX_RANKS;
@@ -18,16 +25,13 @@ use moeity_core::sizes::at_most;
 use moeity_core::{Error, Recording};
 use serde::Serialize;
 
-use self::digest::Digest;
-use self::intake::Owner;
 use crate::{FileError, Trace};
 
 /// Gathers traces and recordings for a [`Report`]. It keeps totals, not events.
 #[derive(Clone, Debug, Default)]
 pub struct Analysis {
-    ranks: BTreeMap<usize, Digest>,
-    /// Of files that name no rank, each with the rank that it would like.
-    unplaced: Vec<(usize, Digest)>,
+    roster: roster::Roster,
+    rules: rules::Rules,
     recording: Option<Recording>,
     peaks: page::Peaks,
 }
@@ -37,6 +41,8 @@ pub struct Analysis {
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Report {
+    breakdown: Option<breakdown::Breakdown>,
+    baseline: Option<baseline::Baseline>,
     /// The rank with the most time outside communication and waiting, if there is a trace.
     pub slowest_rank: Option<usize>,
     /// What holds the ranks up, the costliest first. A balanced run has none.
@@ -53,6 +59,8 @@ pub struct Report {
     roofline: Vec<summary::Point>,
     hottest_experts: Vec<HotExpert>,
     #[serde(skip)]
+    imbalance: Option<f64>,
+    #[serde(skip)]
     recording: Option<Recording>,
     #[serde(skip)]
     peaks: page::Peaks,
@@ -66,6 +74,8 @@ pub struct Finding {
     pub rank: usize,
     /// Why it is late.
     pub cause: Cause,
+    /// `prefill` or `decode`, if it was judged in those steps alone.
+    phase: Option<&'static str>,
     /// Its extra time in a step, if there are traces. It is the total if they have no steps.
     pub excess_us: Option<f64>,
     /// The hottest of its experts, if that is the cause and a recording names them.
@@ -115,23 +125,39 @@ pub struct Saving {
     pub saved_us: Option<f64>,
 }
 
+impl Report {
+    /// Shows `baseline`, the report of another run, beside this one.
+    pub fn set_baseline(&mut self, baseline: Self) {
+        let mut notes = Vec::new();
+        self.baseline = Some(baseline::Baseline::new(baseline, self, &mut notes));
+        self.notes.append(&mut notes);
+    }
+}
+
 impl Analysis {
     /// An analysis of nothing yet.
     pub fn new() -> Self {
         Self::default()
     }
 
+    /// Adds a file of rules that place kernels in the breakdown. They come before the rules so far,
+    /// and hold for the traces that are added after them.
+    pub fn add_rules(&mut self, path: impl AsRef<Path>) -> Result<(), FileError> {
+        self.rules.add_file(path.as_ref())
+    }
+
     /// Adds a rank's steps, which must be other steps than it has of that rank.
     pub fn add_trace(&mut self, trace: &Trace) -> moeity_core::Result<()> {
         at_most("the rank", trace.rank, MAX_RANKS - 1)?;
-        let found = vec![(Owner::Rank(trace.rank), intake::of_trace(trace))];
-        self.add(found).map_err(|reason| Error::invalid("trace", reason))
+        let found = vec![intake::of_trace(trace, &self.rules)];
+        self.roster.add(found).map_err(|reason| Error::invalid("trace", reason))
     }
 
-    /// Adds our own or PyTorch's Chrome JSON, gzipped or not, or an RPD file. It streams the file.
+    /// Adds our own or PyTorch's Chrome JSON, an RPD file or rocprofv3's output, gzipped or not.
     pub fn add_file(&mut self, path: impl AsRef<Path>) -> Result<(), FileError> {
         let path = path.as_ref();
-        self.add(intake::of_file(path)?).map_err(|reason| FileError::input(path, reason))
+        let found = intake::of_file(path, &self.rules)?;
+        self.roster.add(found).map_err(|reason| FileError::leftover(path, &reason))
     }
 
     /// Adds expert load. Several recordings are [merged](Recording::merge).
@@ -159,19 +185,29 @@ impl Analysis {
 
     /// One more than the highest rank of the traces so far.
     pub fn ranks(&self) -> usize {
-        self.placed().last_key_value().map_or(0, |(rank, _)| rank + 1)
+        self.roster.ranks(&mut Vec::new()).last_key_value().map_or(0, |(rank, _)| rank + 1)
+    }
+
+    /// For the command: how many ranks share each layer's experts, as far as the traces tell.
+    #[doc(hidden)]
+    pub fn expert_ranks(&self) -> usize {
+        self.roster.expert_ranks()
     }
 
     /// Analyses all that has been added.
     pub fn report(&self) -> Report {
         let mut notes = Vec::new();
-        let run = summary::Run::new(self.placed(), self.recording.as_ref(), &mut notes);
+        let digests = self.roster.ranks(&mut notes);
+        let run = summary::Run::new(digests, self.recording.as_ref(), &mut notes);
         let mut findings = hot::findings(&run, &mut notes);
         findings.extend(late::findings(&run, &findings, &mut notes));
         findings.sort_by(|a, b| b.excess_us.unwrap_or(0.0).total_cmp(&a.excess_us.unwrap_or(0.0)));
         let ranks = run.rank_summaries();
         let own_times = ranks.iter().rev().filter_map(|it| Some((it.own_us?, it.rank)));
         Report {
+            breakdown: breakdown::Breakdown::of(&run),
+            baseline: None,
+            imbalance: run.imbalance(),
             slowest_rank: own_times.max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, rank)| rank),
             savings: savings::estimate(&run, &findings),
             findings,
@@ -185,45 +221,5 @@ impl Analysis {
             recording: self.recording.clone(),
             peaks: self.peaks,
         }
-    }
-
-    fn add(&mut self, found: Vec<(Owner, Digest)>) -> Result<(), String> {
-        let size = |digest: &Digest| Some(digest.header.as_ref()?.ranks);
-        for (owner, digest) in &found {
-            if let Some((ours, theirs)) = self.ranks.values().find_map(size).zip(size(digest))
-                && ours != theirs
-            {
-                return Err(format!("is of {theirs} ranks, but an earlier trace is of {ours}"));
-            }
-            if let Owner::Rank(rank) = owner
-                && let Some(step) = self.ranks.get(rank).and_then(|it| it.shared_step(digest))
-            {
-                return Err(format!("has step {step} of rank {rank}, as an earlier trace has"));
-            }
-        }
-        for (owner, digest) in found {
-            match owner {
-                Owner::Guess(rank) => self.unplaced.push((rank, digest)),
-                Owner::Rank(rank) => match self.ranks.get_mut(&rank) {
-                    Some(known) => known.absorb(digest),
-                    None => drop(self.ranks.insert(rank, digest)),
-                },
-            }
-        }
-        Ok(())
-    }
-
-    /// Where some traces have kernels, one without is a front end's, and no rank.
-    fn placed(&self) -> BTreeMap<usize, &Digest> {
-        let mut all = self.ranks.values().chain(self.unplaced.iter().map(|(_, digest)| digest));
-        let has_kernels = all.any(|digest| !digest.is_host_only);
-        let counts = |digest: &Digest| digest.is_host_only != has_kernels;
-        let mut placed: BTreeMap<_, _> =
-            self.ranks.iter().filter(|(_, it)| counts(it)).map(|(&rank, it)| (rank, it)).collect();
-        for (wish, digest) in self.unplaced.iter().filter(|(_, digest)| counts(digest)) {
-            let free = (*wish..).find(|rank| !placed.contains_key(rank));
-            placed.extend(free.map(|rank| (rank, digest)));
-        }
-        placed
     }
 }

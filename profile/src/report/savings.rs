@@ -7,7 +7,7 @@ use moeity_balance::{Load, Planner};
 use moeity_core::{Recording, Topology};
 
 use super::digest::Digest;
-use super::summary::{Run, mean};
+use super::summary::{Run, imbalance, mean};
 use super::{Cause, Finding, Saving};
 use crate::Activity;
 
@@ -54,10 +54,6 @@ fn changes(run: &Run<'_>, recording: &Recording, slots: usize) -> Option<Vec<Cha
         Some(Change { layer, rows: now.values().sum(), before, after })
     };
     Some(plan.placement.rows().zip(load.rows()).enumerate().filter_map(change).collect())
-}
-
-fn imbalance(rows: impl Iterator<Item = f64> + Clone) -> Option<f64> {
-    Some(rows.clone().fold(0.0, f64::max) / mean(rows)).filter(|ratio| ratio.is_finite())
 }
 
 fn saved_us(run: &Run<'_>, changes: &[Change], findings: &[Finding]) -> Option<f64> {

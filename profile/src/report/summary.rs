@@ -1,11 +1,12 @@
 //! All ranks side by side: the tables of a report, and what the findings are drawn from.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use moeity_core::Recording;
 use serde::Serialize;
 
-use super::digest::{Digest, OTHERS, Operation, Operations};
+use super::digest::{Digest, OTHERS, Operation};
+use super::part::{Part, Times};
 use super::text::duration;
 use crate::Activity;
 
@@ -26,6 +27,9 @@ pub(super) struct RankSummary {
     /// Of the first [`STAGES`] operations, and then of all others.
     #[serde(skip)]
     pub stages_us: Vec<f64>,
+    /// Only for another profiler's trace, whose kernels' names would make a poor legend.
+    #[serde(skip)]
+    pub parts_us: Vec<(Part, f64)>,
 }
 
 /// Times are of all ranks and steps.
@@ -36,6 +40,8 @@ pub(super) struct OperationSummary {
     pub total_us: f64,
     pub mean_us: f64,
     pub percent: f64,
+    /// Of its longest call.
+    pub part: Part,
     pub is_communication: bool,
     pub shape: Option<String>,
     pub bytes_per_second: Option<f64>,
@@ -68,6 +74,10 @@ pub(super) struct Run<'a> {
 pub(super) fn mean(values: impl IntoIterator<Item = f64>) -> f64 {
     let (sum, count) = values.into_iter().fold((0.0, 0), |(sum, n), value| (sum + value, n + 1));
     sum / f64::from(count.max(1))
+}
+
+pub(super) fn imbalance(rows: impl Iterator<Item = f64> + Clone) -> Option<f64> {
+    Some(rows.clone().fold(0.0, f64::max) / mean(rows)).filter(|ratio| ratio.is_finite())
 }
 
 impl<'a> Run<'a> {
@@ -126,6 +136,13 @@ impl<'a> Run<'a> {
         self.rows.values().filter_map(|by_rank| by_rank.get(&rank).copied()).reduce(|a, b| a + b)
     }
 
+    /// The busiest rank's rows over the mean rank's, averaged over layers.
+    pub fn imbalance(&self) -> Option<f64> {
+        let shared = self.rows.values().filter(|by_rank| by_rank.len() > 1);
+        let layers = Vec::from_iter(shared.filter_map(|it| imbalance(it.values().copied())));
+        (!layers.is_empty()).then(|| mean(layers))
+    }
+
     pub fn device(&self) -> Option<String> {
         let header = self.ranks.values().find_map(|digest| digest.header.as_ref())?;
         Some(format!("{} ({})", header.backend, header.device))
@@ -146,8 +163,11 @@ impl<'a> Run<'a> {
             let mut stages_us: Vec<_> = stages.collect();
             let all = operations.total_us(|_| true) / steps;
             stages_us.push((all - stages_us.iter().sum::<f64>()).max(0.0));
+            let times = operations.times();
+            let parts = Part::shown().filter(|_| digest.header.is_none());
             RankSummary {
                 rank,
+                parts_us: parts.map(|part| (part, times.shown(part) / steps)).collect(),
                 own_us: Some(operations.total_us(|it| !it.is_communication()) / steps),
                 experts_us: Some(operations.total_us(|it| it == Activity::Experts) / steps),
                 communication_us: Some(operations.total_us(Activity::is_communication) / steps),
@@ -176,23 +196,42 @@ impl<'a> Run<'a> {
     }
 }
 
+/// The `count` names with the most `time` on all ranks together, and that time.
+pub(super) fn largest<'a>(
+    ranks: &BTreeMap<usize, &'a Digest>,
+    count: usize,
+    time: impl Fn(&Operation) -> f64,
+) -> Vec<(&'a str, f64)> {
+    let mut sums = HashMap::<&str, f64>::new();
+    for (name, operation) in ranks.values().flat_map(|digest| &digest.operations.0) {
+        *sums.entry(name).or_default() += time(operation);
+    }
+    let mut sorted = Vec::from_iter(sums);
+    sorted.sort_unstable_by(|a, b| b.1.total_cmp(&a.1).then(a.0.cmp(b.0)));
+    sorted.truncate(count);
+    sorted
+}
+
 fn top_operations(ranks: &BTreeMap<usize, &Digest>) -> Vec<OperationSummary> {
-    let mut all = Operations::default();
-    ranks.values().for_each(|digest| all.absorb(&digest.operations));
-    let total_us = all.total_us(|_| true).max(f64::MIN_POSITIVE);
-    let mut sorted: Vec<_> = all.0.into_iter().collect();
-    sorted.sort_by(|a, b| b.1.total_us().total_cmp(&a.1.total_us()));
+    let all: Times = ranks.values().map(|digest| digest.operations.times()).sum();
+    let total_us = all.total().max(f64::MIN_POSITIVE);
+    let sum = |(name, _): (&str, f64)| {
+        let mut sum = Operation::default();
+        ranks.values().filter_map(|it| it.operations.0.get(name)).for_each(|it| sum.absorb(it));
+        (name.to_owned(), sum)
+    };
     let summary = |(name, it): (String, Operation)| OperationSummary {
         name,
         calls: it.calls,
         total_us: it.total_us(),
         mean_us: it.total_us() / it.calls.max(1) as f64,
         percent: 100.0 * it.total_us() / total_us,
-        is_communication: it.activity.is_communication(),
+        part: it.part,
+        is_communication: it.part.activity().is_communication(),
         bytes_per_second: Some(it.bytes / it.total_us() * 1e6).filter(|rate| rate.is_normal()),
         shape: it.shape,
     };
-    sorted.into_iter().take(TOP_OPERATIONS).map(summary).collect()
+    largest(ranks, TOP_OPERATIONS, Operation::total_us).into_iter().map(sum).map(summary).collect()
 }
 
 fn note_limits(ranks: &BTreeMap<usize, &Digest>, notes: &mut Vec<String>) {
@@ -218,10 +257,12 @@ fn note_limits(ranks: &BTreeMap<usize, &Digest>, notes: &mut Vec<String>) {
         ranks.values().any(|digest| digest.is_host_only),
         "The traces have no kernels, so the times are those of the host's operators.",
     );
-    note(
-        ranks.values().any(|digest| digest.header.is_none()),
-        "These files tell communication and experts only by their kernels' names.",
-    );
+    let job = ranks.values().filter_map(|digest| digest.job_ranks).max().unwrap_or(0);
+    note(traced < job, &format!("The traces are of {traced} of the job's {job} ranks."));
+    let stepped = || ranks.values().filter(|it| it.step_count > 0 && it.overlap.is_some());
+    let all: f64 = stepped().map(|digest| digest.operations.total_us(|_| true)).sum();
+    let outside = 100.0 * (1.0 - stepped().map(|digest| digest.annotated_us).sum::<f64>() / all);
+    note(outside >= 5.0, &format!("{outside:.0}% of the kernels' time is in no annotated step."));
     note(
         ranks.values().any(|digest| digest.operations.0.contains_key(OTHERS)),
         &format!("There are too many different operations; the later ones are {OTHERS}."),

@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use moeity_core::PassKind;
+
 use super::{HotExpert, Report, Saving};
 use crate::trace::printable;
 
@@ -39,6 +41,14 @@ pub(super) fn unit(steps: Option<u64>) -> &'static str {
     if steps.is_some() { " a step" } else { " in all" }
 }
 
+pub(super) fn phase_name(kind: PassKind) -> Option<&'static str> {
+    match kind {
+        PassKind::Prefill => Some("prefill"),
+        PassKind::Decode => Some("decode"),
+        _ => None,
+    }
+}
+
 /// A name of at most `most` characters, with no control characters.
 pub(super) fn brief(name: &str, most: usize) -> String {
     let name = printable(name);
@@ -64,9 +74,12 @@ impl Report {
                 it.totals.logical.chunks(it.experts).filter(|row| row.iter().any(|&it| it > 0));
             format!("{} of {} experts", counted(busy.count() as u64, "layer"), it.experts)
         };
+        let phases = self.breakdown.iter().flat_map(|breakdown| &breakdown.phases);
+        let phases = list(phases.map(|it| format!("{} {}", it.steps, it.phase)));
+        let phases = if phases.is_empty() { phases } else { format!(" ({phases})") };
         let parts = [
             Some(counted(self.ranks.len() as u64, "rank")),
-            self.steps.map(|steps| counted(steps, "step")),
+            self.steps.map(|steps| counted(steps, "step") + &phases),
             self.recording.as_ref().map(load),
             self.device.as_ref().map(|device| format!("on {}", brief(device, 100))),
         ];
@@ -126,6 +139,8 @@ impl Report {
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "{}\n", self.subject())?;
+        self.breakdown.iter().try_for_each(|breakdown| writeln!(f, "{breakdown}"))?;
+        self.baseline.iter().try_for_each(|baseline| writeln!(f, "{baseline}"))?;
         if !self.operations.is_empty() {
             writeln!(f, " share      total     calls       mean  operation")?;
             for it in self.operations.iter().take(TOP_IN_TERMINAL) {

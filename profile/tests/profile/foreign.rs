@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use crate::files::report_of;
 use crate::planted::Cluster;
 
-fn data(name: &str) -> PathBuf {
+pub fn data(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/data/traces").join(name)
 }
 

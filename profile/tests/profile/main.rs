@@ -1,11 +1,15 @@
 //! The profiler as an engine uses it.
 
+mod amd;
 mod analysis;
+mod breakdown;
+mod engine;
 mod files;
 mod foreign;
 mod layer;
 mod planted;
 mod spans;
+mod steps;
 mod windows;
 
 use moeity::backend::{self, Lanes, Simulator};

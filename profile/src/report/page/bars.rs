@@ -1,8 +1,9 @@
 //! A row for each rank: its time by stage, its load and its waiting, side by side.
 
 use super::svg::{Anchor, Svg, label_stride, ticks};
-use super::{FLAGGED, USUAL, caption, legend};
+use super::{FLAGGED, USUAL, caption, legend, tables};
 use crate::Report;
+use crate::report::part;
 use crate::report::summary::{RankSummary, STAGES};
 use crate::report::text::{brief, duration, multiple, unit};
 
@@ -62,8 +63,21 @@ fn is_flagged(report: &Report, rank: &RankSummary) -> bool {
     report.findings.iter().any(|finding| finding.rank == rank.rank)
 }
 
-/// Each stage's place in [`RankSummary::stages_us`], its colour and its name: work first.
+/// The first rank's parts, if every traced rank is shown by part and not by operation.
+fn by_part(report: &Report) -> Option<&[(part::Part, f64)]> {
+    let mut traced = report.ranks.iter().filter(|rank| rank.own_us.is_some());
+    let first = traced.clone().next()?;
+    traced.all(|rank| !rank.parts_us.is_empty()).then_some(&first.parts_us)
+}
+
+/// Each stage's place among a rank's times, its colour and its name.
 fn stages(report: &Report) -> Vec<(usize, &str, &str)> {
+    if let Some(parts) = by_part(report) {
+        let stage = |(index, &(part, _)): (_, &(part::Part, _))| {
+            (index, tables::colour(part), part.title())
+        };
+        return parts.iter().enumerate().map(stage).collect();
+    }
     let top = report.operations.iter().take(STAGES).enumerate();
     let (waiting, work): (Vec<_>, Vec<_>) = top.partition(|(_, it)| it.is_communication);
     let work = work.into_iter().zip(WORK).map(|((index, it), colour)| (index, colour, &*it.name));
@@ -76,9 +90,13 @@ fn stages(report: &Report) -> Vec<(usize, &str, &str)> {
 
 /// Those that have anything to show.
 fn panels<'a>(report: &Report, stages: &[(usize, &'a str, &'a str)]) -> Vec<Panel<'a>> {
+    let is_by_part = by_part(report).is_some();
     let by_stage = |rank: &RankSummary| {
-        let part =
-            |&(index, colour, name)| Some((*rank.stages_us.get::<usize>(index)?, colour, name));
+        let time = |index: usize| match is_by_part {
+            true => rank.parts_us.get(index).map(|part| part.1),
+            false => rank.stages_us.get(index).copied(),
+        };
+        let part = |&(index, colour, name)| Some((time(index)?, colour, name));
         stages.iter().filter_map(part).collect()
     };
     let single = |value: fn(&RankSummary) -> Option<f64>, colour, name| {

@@ -4,6 +4,7 @@ mod bars;
 mod heat;
 mod roofline;
 mod svg;
+mod tables;
 
 use std::fmt::Write;
 
@@ -36,6 +37,15 @@ impl Report {
     /// One page that needs no other file and no network.
     pub fn html(&self) -> String {
         let traffic = self.recording.as_ref().and_then(heat::traffic);
+        let baseline = self.baseline.as_ref().map(tables::baseline);
+        let [breakdown, baseline, unplaced] = [
+            ("Where the time goes", tables::breakdown(self)),
+            ("Against the baseline", baseline),
+            ("The largest kernels that no rule placed", tables::unplaced(self)),
+        ]
+        .map(|(title, content)| {
+            content.map_or(String::new(), |it| section(title, "", Some(it), ""))
+        });
         let sections = [
             section("Time by stage, load and wait by rank", "", bars::chart(self), "a trace"),
             section("Load by layer and expert", "", heat::load(self), "a recording of expert load"),
@@ -51,13 +61,14 @@ impl Report {
                 traffic,
                 "moeity's recording of several ranks",
             ),
+            unplaced,
             section("Top operations", "", self.table(), "a trace"),
         ];
         let (subject, findings, sections) =
             (escape(&self.subject()), self.verdict(), sections.concat());
         format!(
             "{HEAD}<header><h1>moeity report</h1><p>{subject}</p></header>\n\
-             <main>\n{findings}{sections}</main>\n</body>\n</html>\n"
+             <main>\n{breakdown}{baseline}{findings}{sections}</main>\n</body>\n</html>\n"
         )
     }
 
@@ -87,11 +98,12 @@ impl Report {
 
     fn table(&self) -> Option<String> {
         let mut html = String::from(
-            "<table>\n<tr><th>Operation</th><th>Share</th><th>Total</th><th>Calls</th><th>Mean</th>\
+            "<table>\n<tr><th>Operation</th><th>Part</th><th>Share</th><th>Total</th><th>Calls</th><th>Mean</th>\
              <th>Bandwidth</th><th>Longest call's input</th></tr>\n",
         );
         for it in &self.operations {
             let cells = [
+                it.part.title().to_owned(),
                 format!("{:.1}%", it.percent),
                 duration(it.total_us),
                 it.calls.to_string(),
