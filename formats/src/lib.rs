@@ -15,6 +15,7 @@ mod config;
 mod document;
 mod error;
 mod gguf;
+mod gzip;
 #[cfg(feature = "hub")]
 mod hub;
 mod json;

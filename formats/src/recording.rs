@@ -99,7 +99,7 @@ fn write(file: &mut dyn Write, mut columns: Vec<Column>) -> io::Result<()> {
 
 /// Reads a file that [`OutputFile::write_recording`] wrote, in this version or an earlier one.
 pub fn read_recording(path: impl AsRef<Path>) -> Result<Recording> {
-    read(TensorFile::open(path)?)
+    read(TensorFile::open_or_unpack(path.as_ref())?)
 }
 
 /// The bytes of a recording's file, to send to another rank.

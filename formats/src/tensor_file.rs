@@ -46,6 +46,12 @@ impl TensorFile {
         Self::from_bytes(path, map(path)?)
     }
 
+    /// Like [`Self::open`], for a small file, which may be gzipped.
+    pub(crate) fn open_or_unpack(path: &Path) -> Result<Self> {
+        crate::gzip::contents(path)?
+            .map_or_else(|| Self::open(path), |it| Self::from_bytes(path, it))
+    }
+
     /// Reads a file that is in memory. Errors call it `name`.
     pub fn from_bytes(
         name: impl AsRef<Path>,

@@ -12,7 +12,7 @@ use serde_json::value::RawValue;
 use crate::error::{Reason, impostor};
 use crate::table::{MAX_TABLE, Table, TableVisitor};
 use crate::torch::{self, Archive};
-use crate::{Error, Result};
+use crate::{Error, Result, gzip};
 
 pub(crate) enum Document {
     Json(Box<RawValue>),
@@ -25,12 +25,14 @@ pub(crate) enum Node<'a> {
     Torch(&'a Archive, torch::Value),
 }
 
-/// A file's first bytes. A pipe has none, since it could not be read again.
+/// A file's first bytes, inside any gzip. A pipe has none, since it could not be read again.
 pub(crate) fn first_bytes(path: &Path) -> Result<Vec<u8>> {
     let (mut start, unreadable) = (Vec::new(), |cause| Error::unreadable(path, &cause));
     let found = fs::metadata(path).map_err(unreadable)?;
     if found.is_dir() {
         return Err(Error::input(path, "is a directory, not a file"));
+    } else if let Some(unpacked) = gzip::start(path, 64)? {
+        return Ok(unpacked);
     } else if found.is_file() {
         File::open(path).and_then(|it| it.take(64).read_to_end(&mut start)).map_err(unreadable)?;
     }
@@ -46,7 +48,8 @@ impl Document {
     pub fn open(path: &Path) -> Result<Self> {
         let start = first_bytes(path)?;
         if start.starts_with(b"PK\x03\x04") {
-            let archive = Archive::open(path).map_err(|why| Error::input(path, why))?;
+            let archive = Archive::open(path, gzip::contents(path)?)
+                .map_err(|why| Error::input(path, why))?;
             return Ok(Self::Torch(Box::new(archive)));
         } else if matches!(start[..], [0x80, 2..=5, ..]) {
             let reason = "is a bare pickle; save it with torch.save in its default zip format";
@@ -54,7 +57,7 @@ impl Document {
         } else if is_safetensors(&start) {
             return Err(Error::input(path, "is a safetensors file, which holds no placement"));
         }
-        let bytes = crate::json::read_bytes(path)?;
+        let bytes = gzip::contents(path)?.map_or_else(|| crate::json::read_bytes(path), Ok)?;
         let as_json = crate::json::parse_as(path, &bytes);
         if as_json.is_err() && impostor(&bytes).is_none() {
             let text = crate::json::text(&bytes);

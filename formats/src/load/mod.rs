@@ -51,6 +51,16 @@ pub struct LoadFiles {
     /// For the command: the files that were passed over, and those that look like copies.
     #[doc(hidden)]
     pub warnings: Vec<String>,
+    /// For the command: the load of each physical slot, if every file has it.
+    #[doc(hidden)]
+    pub by_slot: Option<Load>,
+}
+
+/// What one file holds.
+struct Counts {
+    format: LoadFormat,
+    by_expert: Table,
+    by_slot: Option<Table>,
 }
 
 /// Sums files of any [`LoadFormat`], and directories of them, one file at a time. A file counts
@@ -66,9 +76,14 @@ pub fn read_load(paths: &[impl AsRef<Path>], config: Option<&ModelConfig>) -> Re
 
 fn sum(paths: Vec<PathBuf>, config: Option<&ModelConfig>) -> Result<LoadFiles> {
     let (mut files, mut sum) = (Vec::<(PathBuf, LoadFormat)>::new(), None::<Load>);
-    let mut digests = Vec::new();
+    let (mut digests, mut slot_sum) = (Vec::new(), None::<Load>);
     for path in paths {
-        let (format, mut table) = read_table(&path)?;
+        let Counts { format, by_expert: mut table, by_slot } = read_counts(&path)?;
+        let by_slot = by_slot.and_then(|it| Load::new(it.rows, it.cols, it.values).ok());
+        slot_sum = match files.is_empty() {
+            true => by_slot,
+            false => slot_sum.zip(by_slot).and_then(|(sum, slots)| sum.plus(&slots).ok()),
+        };
         // TensorRT-LLM's files end at their rank's last layer.
         let may_end_early = |format| format == LoadFormat::TrtllmStatistics;
         if let Some(config) = config {
@@ -103,7 +118,7 @@ fn sum(paths: Vec<PathBuf>, config: Option<&ModelConfig>) -> Result<LoadFiles> {
         };
         Some(format!("{} has the same load as {like}, and is added to it", files[at].0.display()))
     });
-    Ok(LoadFiles { load, files, warnings: Vec::from_iter(warning) })
+    Ok(LoadFiles { load, files, warnings: Vec::from_iter(warning), by_slot: slot_sum })
 }
 
 /// A hash of `load` times `factor`, unless it is all zeros.
@@ -120,15 +135,16 @@ impl OutputFile {
     }
 }
 
-fn read_table(path: &Path) -> Result<(LoadFormat, Table)> {
+fn read_counts(path: &Path) -> Result<Counts> {
     if !is_safetensors(&first_bytes(path)?) {
         return sglang::read(Document::open(path)?.root()).map_err(|why| Error::input(path, why));
     }
-    let file = TensorFile::open(path)?;
-    Ok(match recording::is_recording(&file) {
+    let file = TensorFile::open_or_unpack(path)?;
+    let (format, by_expert) = match recording::is_recording(&file) {
         true => (LoadFormat::Recording, recording::logical_totals(&file)?),
         false => (LoadFormat::TrtllmStatistics, trtllm::read(path, &file)?),
-    })
+    };
+    Ok(Counts { format, by_expert, by_slot: None })
 }
 
 /// Gives `table` the rows of the model's layers.

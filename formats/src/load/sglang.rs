@@ -2,7 +2,7 @@
 
 use moeity_core::limits::{MAX_EXPERT_SLOTS, MAX_LAYERS};
 
-use super::LoadFormat;
+use super::{Counts, LoadFormat};
 use crate::document::Node;
 use crate::error::Reason;
 use crate::number::index;
@@ -13,7 +13,7 @@ const PHYSICAL: &str = "global_physical_count";
 const IDS: &str = "topk_ids_of_layer";
 const MAP: &str = "last_physical_to_logical_map";
 
-pub(super) fn read(root: Node) -> Result<(LoadFormat, Table), Reason> {
+pub(super) fn read(root: Node) -> Result<Counts, Reason> {
     if let Some(counts) = root.get(LOGICAL)? {
         let mut sum = None;
         counts.tables(LOGICAL, &mut |step| {
@@ -21,9 +21,9 @@ pub(super) fn read(root: Node) -> Result<(LoadFormat, Table), Reason> {
             add(sum.get_or_insert_with(zeros), step, LOGICAL, "expert")
         })?;
         let sum = sum.filter(|sum| !sum.values.is_empty()).ok_or("`logical_count` is empty")?;
-        return Ok((LoadFormat::LogicalCount, sum));
+        return Ok(Counts { format: LoadFormat::LogicalCount, by_expert: sum, by_slot: None });
     } else if let Some(records) = root.get("records")? {
-        return Ok((LoadFormat::SglangPasses, passes(records, &root.require(MAP)?.table(MAP)?)?));
+        return passes(records, &root.require(MAP)?.table(MAP)?);
     }
     let keys = root.describe();
     Err(match crate::placement::is_placement(root) {
@@ -33,7 +33,7 @@ pub(super) fn read(root: Node) -> Result<(LoadFormat, Table), Reason> {
 }
 
 /// Sums the slots over all passes, and gives each slot's sum to its expert in `map`.
-fn passes(records: Node, map: &Table) -> Result<Table, Reason> {
+fn passes(records: Node, map: &Table) -> Result<Counts, Reason> {
     if map.values.is_empty() || map.rows > MAX_LAYERS {
         return Err(format!("`{MAP}` has shape [{}, {}]", map.rows, map.cols));
     }
@@ -51,10 +51,11 @@ fn passes(records: Node, map: &Table) -> Result<Table, Reason> {
     let experts: Vec<_> = map.values.iter().enumerate().map(expert).collect::<Result<_, _>>()?;
     let cols = experts.iter().max().map_or(0, |last| last + 1);
     let mut values = vec![0.0; map.rows * cols];
-    for (at, (expert, count)) in experts.into_iter().zip(slots.values).enumerate() {
+    for (at, (expert, count)) in experts.into_iter().zip(&slots.values).enumerate() {
         values[at / map.cols * cols + expert] += count;
     }
-    Ok(Table { rows: map.rows, cols, values })
+    let by_expert = Table { rows: map.rows, cols, values };
+    Ok(Counts { format: LoadFormat::SglangPasses, by_expert, by_slot: Some(slots) })
 }
 
 fn count_ids(slots: &mut Table, ids: Node) -> Result<(), Reason> {

@@ -55,6 +55,8 @@ impl LoadSources {
     pub fn among(mut files: Vec<PathBuf>) -> Self {
         files.retain(|file| !file.ends_with(trtllm::META) && !starts_with(file, &PLANS));
         keep_distinct(&mut files);
+        let all: HashSet<_> = files.iter().cloned().collect();
+        files.retain(|file| !is_gzipped(file) || !all.contains(&file.with_extension("")));
         if let Some(traced) = files.iter().find(|file| file.ends_with(TRACED)).cloned() {
             files.retain(|file| *file == traced || !has_same_bytes(file, &traced));
         }
@@ -80,6 +82,8 @@ impl LoadSources {
             listed.map_err(|cause| Error::unreadable(directory, &cause))?;
         let is_hidden = |name: &std::ffi::OsStr| name.as_encoded_bytes().starts_with(b".");
         files.retain(|file| file.is_file() && !file.file_name().is_some_and(is_hidden));
+        // Gzipped JSON in a directory is mostly a trace, and counts only if it is named.
+        files.retain(|file| !is_gzipped(file) || kind(file) != Some(Kind::Json));
         files.sort();
         let Self { files, warnings } = Self::among(files);
         if files.is_empty() {
@@ -101,12 +105,17 @@ enum Kind {
 
 fn kind(file: &Path) -> Option<Kind> {
     match file.extension()?.to_ascii_lowercase().to_str()? {
+        "gz" => kind(&file.with_extension("")),
         _ if trtllm::is_rank_file(file) => Some(Kind::TrtllmRank),
         "pt" => Some(Kind::Torch),
         "safetensors" => Some(Kind::Safetensors),
         "json" => Some(Kind::Json),
         _ => None,
     }
+}
+
+fn is_gzipped(file: &Path) -> bool {
+    file.extension().is_some_and(|it| it.eq_ignore_ascii_case("gz"))
 }
 
 fn starts_with(file: &Path, starts: &[&[u8]]) -> bool {

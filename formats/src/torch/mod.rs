@@ -5,7 +5,7 @@ mod tensor;
 
 use std::cell::{Cell, RefCell};
 use std::fs::File;
-use std::io::{BufReader, Read};
+use std::io::{BufReader, Cursor, Read, Seek};
 use std::path::Path;
 
 use zip::ZipArchive;
@@ -19,7 +19,11 @@ use tensor::View;
 /// One storage is in memory at a time. SGLang's ring of 1,000 passes is 62 MB.
 const MAX_STORAGE: u64 = 1 << 30;
 
-type Zip = ZipArchive<BufReader<File>>;
+trait Source: Read + Seek {}
+
+impl<T: Read + Seek> Source for T {}
+
+type Zip = ZipArchive<Box<dyn Source>>;
 
 pub(crate) struct Archive {
     zip: RefCell<Zip>,
@@ -34,11 +38,17 @@ pub(crate) struct Archive {
 }
 
 impl Archive {
-    pub fn open(path: &Path) -> Result<Self, Reason> {
+    /// `unpacked` is what the file holds, if it is gzipped.
+    pub fn open(path: &Path, unpacked: Option<Vec<u8>>) -> Result<Self, Reason> {
         let unreadable = |cause| format!("cannot be read: {cause}");
-        let file = File::open(path).map_err(unreadable)?;
-        let size = file.metadata().map_err(unreadable)?.len();
-        let mut zip = ZipArchive::new(BufReader::new(file))
+        let (size, source): (u64, Box<dyn Source>) = match unpacked {
+            Some(bytes) => (bytes.len() as u64, Box::new(Cursor::new(bytes))),
+            None => {
+                let file = File::open(path).map_err(unreadable)?;
+                (file.metadata().map_err(unreadable)?.len(), Box::new(BufReader::new(file)))
+            }
+        };
+        let mut zip = ZipArchive::new(source)
             .map_err(|cause| format!("is a truncated or damaged zip archive: {cause}"))?;
         let folder = zip.file_names().flatten().find_map(|name| {
             name.strip_suffix("data.pkl")
