@@ -50,7 +50,7 @@ enum Command {
     Load(load::Args),
     /// Place experts on ranks, from recorded load
     Plan(plan::Args),
-    /// Say which rank is late and why, from traces and recordings
+    /// Say what MoE costs in a trace, and which rank is late and why
     Report(report::Args),
     /// Run many small steps between ranks with random delays, and check every one
     Soak(soak::Args),

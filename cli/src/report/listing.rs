@@ -1,5 +1,6 @@
 //! The files that a named path stands for.
 
+use std::cmp::Reverse;
 use std::fs::{self, File};
 use std::io::Read;
 use std::path::{Path, PathBuf};
@@ -37,21 +38,32 @@ fn files_in(path: &Path) -> Result<Vec<PathBuf>> {
     let listed = fs::read_dir(path).and_then(|it| it.map(|entry| Ok(entry?.path())).collect());
     let mut files: Vec<PathBuf> = listed
         .map_err(|cause| Failure::usage(format!("{} cannot be read: {cause}", path.display())))?;
-    let name = |file: &Path| file.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
     // Beside our own traces, an RPD file is their merged copy.
-    let has_ours = files
-        .iter()
-        .map(|file| name(file))
-        .any(|it| it.starts_with("rank") && it.contains("_trace.json"));
-    let endings = [".json", ".json.gz", ".safetensors", ".pt"]
-        .into_iter()
-        .chain((!has_ours).then_some(".rpd"));
+    let has_ours = files.iter().any(|file| our_rank(file).is_some());
+    let endings = [".json", ".safetensors", ".pt", "kernel_trace.csv", "results.db"];
+    let endings = endings.into_iter().chain((!has_ours).then_some(".rpd"));
     files.retain(|file| {
-        let name = name(file);
+        let name = unzipped_name(file);
         file.is_file() && !name.starts_with('.') && endings.clone().any(|end| name.ends_with(end))
     });
-    files.sort();
+    // Of files that are at odds, the first counts. Every run writes its lowest rank anew, so that
+    // one's newest trace tells which run the directory is of.
+    let age = |file: &Path| Reverse(file.metadata().and_then(|it| it.modified()).ok());
+    files.sort_by_cached_key(|file| {
+        let rank = our_rank(file);
+        (rank.is_none(), rank.map(|rank| (rank, age(file))), file.clone())
+    });
     Ok(files)
+}
+
+fn unzipped_name(file: &Path) -> String {
+    let name = file.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
+    name.strip_suffix(".gz").unwrap_or(&name).to_owned()
+}
+
+/// The number in `rank<N>_trace.json`.
+fn our_rank(file: &Path) -> Option<usize> {
+    unzipped_name(file).strip_prefix("rank")?.strip_suffix("_trace.json")?.parse().ok()
 }
 
 fn is_page(file: &Path) -> bool {

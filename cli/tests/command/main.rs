@@ -1,6 +1,7 @@
 //! The built binary, as a user runs it.
 
 mod compatibility;
+mod engines;
 mod experts;
 mod files;
 mod hub;
