@@ -35,7 +35,8 @@ impl Owner {
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Fingerprint {
     pub durations: u64,
-    pub first_start: Option<f64>,
+    /// The starts of the first kernel and the last.
+    pub starts: Option<[f64; 2]>,
     pub is_merged: bool,
 }
 
@@ -44,7 +45,8 @@ impl Fingerprint {
         let mut hasher = DefaultHasher::new();
         hasher.write_u64((us * 1e3).round() as u64);
         self.durations = self.durations.wrapping_add(hasher.finish());
-        self.first_start = Some(self.first_start.map_or(start, |first| first.min(start)));
+        let [first, last] = self.starts.unwrap_or([start; 2]);
+        self.starts = Some([first.min(start), last.max(start)]);
     }
 }
 
@@ -150,8 +152,12 @@ fn is_copy(old: (Owner, Fingerprint), new: (Owner, Fingerprint)) -> bool {
         (Owner::Seat(old), Owner::Seat(new)) => old == new,
         _ => true,
     };
-    let is_one_time = old.1.first_start == new.1.first_start;
-    // A merge may have moved the times.
-    let is_merge = old.1.is_merged != new.1.is_merged;
-    old.1.durations == new.1.durations && is_one_seat && (is_one_time || is_merge)
+    let (old, new) = (old.1, new.1);
+    let is_alike = old.durations == new.durations;
+    if old.is_merged == new.is_merged {
+        return is_one_seat && is_alike && old.starts == new.starts;
+    }
+    // A merge may have moved the times, or may hold several files of the rank.
+    let overlaps = old.starts.zip(new.starts).is_some_and(|(a, b)| a[0] <= b[1] && b[0] <= a[1]);
+    is_one_seat && (is_alike || overlaps)
 }

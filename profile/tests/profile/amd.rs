@@ -52,7 +52,7 @@ fn rocprofv3s_formats_agree_and_count_once_together() {
     });
     fs::write(&files[0], json!({"rocprofiler-sdk-tool": [process]}).to_string()).unwrap();
     let rows = "K,\"Agent 3\",\"fmoe(int, int)\",1000,9000.0\r\nK,2,\"fmoe(int, int)\",1000,3000\r\n\
-                K,2,ncclDevKernel,1000,2000\r\n,,,,\r\n";
+                K,2,ncclDevKernel,1000,2000\r\n,,,,\r\n  \r\n";
     fs::write(&files[1], format!("\u{feff}{HEADER}\r\n{rows}")).unwrap();
     let script = "
         CREATE TABLE rocpd_info_kernel_symbol_0a (id INTEGER PRIMARY KEY, display_name);
@@ -106,7 +106,7 @@ fn a_table_that_cannot_be_trusted_is_refused() {
          "dispatch_info": {"agent_id": {"handle": 1}, "kernel_id": 5}}]}}]});
     for (content, cause) in [
         (format!("{HEADER}\nK,2,a,1.61E+15,1.61E+15"), "`1.61E+15` is not a number"),
-        (format!("{HEADER}\nK,2,a,1,2\nK,2,a"), "truncated or damaged"),
+        (format!("{HEADER}\nK,2,a,1,2\nK,2,a"), "line 3 has 3 fields, not 5"),
         (format!("{HEADER}\n"), "has no kernel"),
         (HEADER.replace("Kind", "Counter_Name"), "lacks the column `Kind`"),
         (unnamed.to_string(), "kernel 5 has no symbol"),

@@ -90,11 +90,17 @@ fn captures_that_began_apart_are_paired_by_the_clock() {
 }
 
 #[test]
-fn a_ranks_files_of_each_stage_are_one_rank() {
+fn a_ranks_files_of_each_stage_are_one_rank_and_their_merge_adds_nothing() {
     let directory = tempfile::tempdir().unwrap();
     let files = [(1, DECODE, "a-TP-0-DECODE"), (0, PREFILL, "a-TP-0-EXTEND")]
         .map(|(first, step, name)| rank(first, &[(step, 50.0)]).save(&directory, name, 0));
-    assert!(report_of(&files).to_string().starts_with("1 rank, 2 steps (1 prefill, 1 decode)\n"));
+    let mut merged = rank(0, &[(PREFILL, 50.0), (DECODE, 50.0)]);
+    merged.0.iter_mut().for_each(|it| it["pid"] = json!(format!("[TP00] {}", it["pid"])));
+    let (merged, [decode, prefill]) = (&merged.save(&directory, "merged", 0), files.each_ref());
+    for paths in [&[decode, prefill][..], &[merged, decode, prefill], &[prefill, merged, decode]] {
+        let text = report_of(paths).to_string();
+        assert!(text.starts_with("1 rank, 2 steps (1 prefill, 1 decode)\n"), "{text}");
+    }
 }
 
 #[test]

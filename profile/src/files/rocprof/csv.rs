@@ -16,24 +16,27 @@ pub(crate) fn read(path: &Path, reader: impl Read, sink: &mut Sink<'_>) -> Resul
         ErrorKind::Io(cause) => unreadable(path, cause),
         _ => FileError::input(path, format!("is truncated or damaged: {error}")),
     };
-    let mut table = ReaderBuilder::new().trim(Trim::All).from_reader(reader);
+    let mut table = ReaderBuilder::new().trim(Trim::All).flexible(true).from_reader(reader);
     let (header, mut places) = (table.byte_headers().map_err(explain)?, [0; COLUMNS.len()]);
     for (place, column) in places.iter_mut().zip(COLUMNS) {
         let found = header.iter().position(|it| it.eq_ignore_ascii_case(column.as_bytes()));
         let lack = format!("it lacks the column `{column}` of rocprofv3's comma-separated kernels");
         *place = found.ok_or_else(|| FileError::foreign(path, lack))?;
     }
-    let mut row = ByteRecord::new();
+    let (width, mut row) = (header.len(), ByteRecord::new());
     while table.read_byte_record(&mut row).map_err(explain)? {
+        let line = row.position().map_or(0, |it| it.line());
         if row.iter().all(<[u8]>::is_empty) {
             continue;
+        } else if row.len() != width {
+            let why = format!("line {line} has {} fields, not {width}", row.len());
+            return Err(FileError::input(path, format!("is truncated or damaged: {why}")));
         }
         let [_, agent, name, start, end] = places.map(|at| String::from_utf8_lossy(&row[at]));
         let mut add = || {
             let gpu = number(agent.trim_start_matches(|it: char| !it.is_ascii_digit()))? as u64;
             sink(Dispatch { gpu, name: &name, ns: number(&start)?..number(&end)? })
         };
-        let line = row.position().map_or(0, |it| it.line());
         add().map_err(|why| FileError::damaged(path, format!("{why}, in line {line}")))?;
     }
     Ok(())
