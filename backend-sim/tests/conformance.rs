@@ -3,6 +3,9 @@
 use moeity_conformance::{Case, Options, Target};
 use moeity_sim::{Lanes, MatrixCores, Simulator};
 
+/// The fewest with which a kernel that waits for peers has a second block.
+const PROCESSORS: usize = 3;
+
 /// The seed of the inputs decides the schedules too, and differs from rank to rank.
 fn target(lanes: Lanes, processors: usize, options: Options) -> Target {
     let seed = options.or_from_env().seed << 16;
@@ -13,13 +16,13 @@ fn target(lanes: Lanes, processors: usize, options: Options) -> Target {
 mod sim32 {
     use super::*;
 
-    moeity_conformance::tests!([target(Lanes::ThirtyTwo, 2, Options::default())]);
+    moeity_conformance::tests!([target(Lanes::ThirtyTwo, PROCESSORS, Options::default())]);
 }
 
 mod sim64 {
     use super::*;
 
-    moeity_conformance::tests!([target(Lanes::SixtyFour, 2, Options::default())]);
+    moeity_conformance::tests!([target(Lanes::SixtyFour, PROCESSORS, Options::default())]);
 }
 
 /// With the grids of a large card, which cut rows finely, and with other inputs.
