@@ -1,20 +1,23 @@
 //! A model's MoE blocks, as modules.
 
+use std::collections::HashMap;
 use std::fmt;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, ThreadId};
 
+use candle_core::quantized::QTensor;
 use candle_core::{DType, Device, Module, Result, Tensor};
 use candle_nn::VarBuilder;
 use moeity::{
-    Endpoint, ExchangeSpec, Forward, GatedMlp, Layer, Layout, MlpWeights, Projection, Recorder,
-    RecorderSpec, Recording, Shape, Spec, View,
+    Endpoint, ExchangeSpec, Forward, GatedMlp, Layer, Layout, MlpSpec, MlpWeights, Projection,
+    Recorder, RecorderSpec, Recording, Shape, Spec, View,
 };
 
 use crate::context::Context;
+use crate::views::BlockViews;
 use crate::weights::Weights;
-use crate::{OrCandle, invalid};
+use crate::{OrCandle, gguf, invalid};
 
 /// The buffers that a model's blocks share, on one device or one rank. Clones are the same one.
 #[derive(Clone)]
@@ -87,29 +90,40 @@ impl Workspace {
     pub fn block(&self, layer: usize, vb: VarBuilder<'_>) -> Result<MoeBlock> {
         let Shared { spec, experts, context, .. } = &*self.0;
         let weights = Weights::load(&vb, spec.experts, experts.clone())?;
-        // SAFETY: the block keeps the tensors longer than the views, and nothing else has them.
-        let view = |tensor: &Tensor| unsafe { context.input("vb", tensor)?.lasting() }.or_candle();
-        let project =
-            |weight: &Tensor| Projection::new(context.stream.backend(), view(weight)?).or_candle();
+        self.assemble(layer, weights.into_views(context)?, MlpSpec::new())
+    }
+
+    /// The block of `layer` over the tensors of a GGUF file, which it shares and never copies.
+    ///
+    /// `tensors` has llama.cpp's names, such as `blk.3.ffn_up_exps.weight`, and may hold the whole
+    /// model. A stack of experts has all of them, or only this rank's. `mlp` is the activation and
+    /// the precision of the routed experts and the shared one.
+    pub fn gguf_block(
+        &self,
+        layer: usize,
+        tensors: &HashMap<String, Arc<QTensor>>,
+        mlp: MlpSpec,
+    ) -> Result<MoeBlock> {
+        let Shared { spec, experts, context, .. } = &*self.0;
+        let reader = gguf::Reader::new(context, tensors, layer);
+        self.assemble(layer, reader.block(spec, experts.clone(), mlp.activation)?, mlp)
+    }
+
+    fn assemble(&self, layer: usize, views: BlockViews, spec: MlpSpec) -> Result<MoeBlock> {
+        let project = |weight| Projection::new(self.0.context.stream.backend(), weight).or_candle();
         let state = self.0.lock()?;
-        let mlp = |experts: &[[Tensor; 3]]| {
-            let expert = |[gate, up, down]: &[Tensor; 3]| {
-                Ok(MlpWeights::new(view(gate)?, view(up)?, view(down)?))
-            };
-            state
-                .scratch
-                .sibling(&experts.iter().map(expert).collect::<Result<Vec<_>>>()?)
-                .or_candle()
+        let mlp = |experts: &[MlpWeights<'static>]| {
+            state.scratch.sibling_with_spec(experts, spec).or_candle()
         };
         Ok(MoeBlock {
             experts: Mutex::new((
-                mlp(&weights.experts)?,
-                weights.shared.as_ref().map(|it| mlp(std::slice::from_ref(it))).transpose()?,
+                mlp(&views.experts)?,
+                views.shared.map(|expert| mlp(&[expert])).transpose()?,
             )),
-            gate: project(&weights.gate)?,
-            shared_gate: weights.shared_gate.as_ref().map(project).transpose()?,
-            bias: weights.bias.as_ref().map(view).transpose()?,
-            _weights: weights,
+            gate: views.gate_bias.into_iter().fold(project(views.gate)?, Projection::bias),
+            shared_gate: views.shared_gate.map(project).transpose()?,
+            bias: views.bias,
+            _weights: views.owner,
             layer,
             workspace: self.clone(),
         })
@@ -181,7 +195,7 @@ pub struct MoeBlock {
     shared_gate: Option<Projection<'static>>,
     bias: Option<View<'static>>,
     /// After all that points into them.
-    _weights: Weights,
+    _weights: Box<dyn Send + Sync>,
     layer: usize,
     workspace: Workspace,
 }

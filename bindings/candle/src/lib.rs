@@ -16,8 +16,10 @@
 
 mod block;
 mod context;
+mod gguf;
 mod stages;
 mod storage;
+mod views;
 mod weights;
 
 pub use block::{MoeBlock, Workspace};

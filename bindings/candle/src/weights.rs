@@ -4,8 +4,11 @@ use std::ops::Range;
 
 use candle_core::{DType, Result, Tensor};
 use candle_nn::VarBuilder;
+use moeity::MlpWeights;
 
-use crate::invalid;
+use crate::context::Context;
+use crate::views::BlockViews;
+use crate::{OrCandle, invalid};
 
 const GATES: [&str; 3] = ["gate.weight", "router.layer.weight", "router.weight"];
 const BIAS: &str = "gate.e_score_correction_bias";
@@ -18,12 +21,12 @@ const PROJECTIONS: [[&str; 3]; 2] = [["gate_proj", "up_proj", "down_proj"], ["w1
 
 /// Copies that no other tensor shares, so nothing can write or replace their storage.
 pub struct Weights {
-    pub gate: Tensor,
-    pub bias: Option<Tensor>,
+    gate: Tensor,
+    bias: Option<Tensor>,
     /// Gate, up and down of each of this rank's experts.
-    pub experts: Vec<[Tensor; 3]>,
-    pub shared: Option<[Tensor; 3]>,
-    pub shared_gate: Option<Tensor>,
+    experts: Vec<[Tensor; 3]>,
+    shared: Option<[Tensor; 3]>,
+    shared_gate: Option<Tensor>,
 }
 
 fn private(tensor: Tensor) -> Result<Tensor> {
@@ -49,6 +52,23 @@ impl Weights {
             experts: experts(vb, all, own)?,
             shared: shared.map(mlp).transpose()?,
             shared_gate: optional("shared_expert_gate.weight", vb.dtype())?,
+        })
+    }
+
+    pub fn into_views(self, context: &Context) -> Result<BlockViews> {
+        // SAFETY: the tensors become the views' owner, and nothing else has them.
+        let view = |tensor: &Tensor| unsafe { context.input("vb", tensor)?.lasting() }.or_candle();
+        let expert = |[gate, up, down]: &[Tensor; 3]| {
+            Ok(MlpWeights::new(view(gate)?, view(up)?, view(down)?))
+        };
+        Ok(BlockViews {
+            gate: view(&self.gate)?,
+            gate_bias: None,
+            bias: self.bias.as_ref().map(view).transpose()?,
+            experts: self.experts.iter().map(expert).collect::<Result<_>>()?,
+            shared: self.shared.as_ref().map(expert).transpose()?,
+            shared_gate: self.shared_gate.as_ref().map(view).transpose()?,
+            owner: Box::new(self),
         })
     }
 }

@@ -1,5 +1,7 @@
 //! The stages and the block, on the CPU and on a GPU if the build and the machine have one.
 
+mod gguf;
+
 use std::collections::HashMap;
 use std::sync::{Barrier, Mutex};
 
@@ -52,6 +54,34 @@ fn distance(ours: &Tensor, theirs: &Tensor) -> f32 {
         .unwrap()
 }
 
+fn says<T>(result: Result<T>, cause: &str) {
+    let error = result.err().expect(cause).to_string();
+    assert!(error.contains(cause), "{error}");
+}
+
+/// Runs `serve` for each of three ranks, on a thread of its own.
+fn on_three_ranks(
+    exchange: &ExchangeSpec,
+    serve: impl Fn(usize, &Workspace) -> Result<()> + Sync,
+) -> Result<()> {
+    let (addresses, together) = (Mutex::new(vec![Vec::new(); 3]), Barrier::new(3));
+    let start = |rank: usize| {
+        let workspace = Workspace::parallel(exchange, rank, &Device::Cpu, |ours| {
+            addresses.lock().unwrap()[rank] = ours.to_vec();
+            together.wait();
+            Ok(addresses.lock().unwrap().clone())
+        })?;
+        serve(rank, &workspace)?;
+        workspace.synchronize()
+    };
+    std::thread::scope(|scope| {
+        [0, 1, 2]
+            .map(|rank| scope.spawn(move || start(rank)))
+            .into_iter()
+            .try_for_each(|it| it.join().unwrap())
+    })
+}
+
 #[test]
 fn every_models_block_matches_transformers_at_any_batch_shape() -> Result<()> {
     for name in MODELS {
@@ -74,26 +104,14 @@ fn three_ranks_have_the_bits_of_one_and_record_every_row() -> Result<()> {
     let (spec, vb, hidden, _) = model("deepseek_v3", &Device::Cpu);
     let expected = MoeBlock::new(&spec, vb.clone())?.forward(&hidden)?;
     let exchange = ExchangeSpec::new(&spec, 3, 11, 64, moeity::DType::F32).capacity(10);
-    let (addresses, together) = (Mutex::new(vec![Vec::new(); 3]), Barrier::new(3));
-    let serve = |rank: usize| {
-        let workspace = Workspace::parallel(&exchange, rank, &Device::Cpu, |ours| {
-            addresses.lock().unwrap()[rank] = ours.to_vec();
-            together.wait();
-            Ok(addresses.lock().unwrap().clone())
-        })?;
+    on_three_ranks(&exchange, |rank, workspace| {
         workspace.start_recording(2)?;
         let output =
             workspace.block(1, vb.clone())?.forward(&hidden.narrow(0, 11 * rank, 11)?)?;
         assert_eq!(values(&output), values(&expected.narrow(0, 11 * rank, 11)?));
         let rows = workspace.recording()?.totals.logical;
         assert_eq!(rows[spec.experts..].iter().sum::<u64>(), 11 * spec.top_k as u64);
-        workspace.synchronize()
-    };
-    std::thread::scope(|scope| {
-        [0, 1, 2]
-            .map(|rank| scope.spawn(move || serve(rank)))
-            .into_iter()
-            .try_for_each(|it| it.join().unwrap())
+        Ok(())
     })
 }
 
@@ -135,10 +153,6 @@ fn the_stages_around_candles_own_gemm_match_candles_own_routing() -> Result<()> 
 
 #[test]
 fn what_does_not_fit_is_refused_by_name() -> Result<()> {
-    fn says<T>(result: Result<T>, cause: &str) {
-        let error = result.err().expect(cause).to_string();
-        assert!(error.contains(cause), "{error}");
-    }
     let device = device();
     let moe = Moe::new(&Spec::new(4, 2).router(Router::softmax()), &device)?;
     let logits = Tensor::zeros((4, 4), DType::F32, &device)?;
