@@ -48,7 +48,8 @@ impl<'a> Reader<'a> {
         let bias = if self.has("exp_probs_b") { "exp_probs_b" } else { "exp_probs_b.bias" };
         let bias = self.optional(bias, &[logits])?;
 
-        let has_only_own = self.get("ffn_down_exps.weight")?.shape().dims()[0] == own.len();
+        let has_only_own =
+            self.get("ffn_down_exps.weight")?.shape().dims().starts_with(&[own.len()]);
         let (count, own) =
             if has_only_own { (own.len(), 0..own.len()) } else { (spec.experts, own) };
         let stacked = self.experts("exps", &[count], hidden, activation)?;

@@ -204,6 +204,29 @@ fn ranks_have_the_bits_of_one_from_all_experts_or_only_their_own() -> Result<()>
     })
 }
 
+#[test]
+fn a_rank_may_have_no_expert() -> Result<()> {
+    let mut all = Tensors::from([entry("ffn_gate_inp.weight", F32, &[2, 32])]);
+    let mut none = all.clone();
+    for name in ["gate", "up", "down"] {
+        let (name, stack) = entry(&format!("ffn_{name}_exps.weight"), Q8_0, &[2, 32, 32]);
+        let empty = QTensor::new(QStorage::Cpu(Q8_0.cpu_zeros(0)), (0, 32, 32))?;
+        none.insert(name.clone(), Arc::new(empty));
+        all.insert(name, stack);
+    }
+    let x = noise("x", &[3, 32], 1.0);
+    let expected = in_candle(&all, &x)?;
+    let exchange = ExchangeSpec::new(&spec(2), 3, 3, 32, moeity::DType::F32);
+    on_three_ranks(&exchange, |rank, workspace| {
+        let least = if exchange.experts_of(rank).is_empty() { &none } else { &all };
+        for tensors in [&all, least] {
+            let found = workspace.gguf_block(1, tensors, MlpSpec::new())?.forward(&x)?;
+            assert!(error(&found, &expected)? < 1e-5);
+        }
+        Ok(())
+    })
+}
+
 /// Zeros in the type and shape of `like`, and where they lie.
 fn zeros<T: GgmlType + 'static>(like: &QTensor) -> (Arc<QTensor>, *mut u8) {
     let mut blocks = vec![T::zeros(); like.shape().elem_count() / T::BLCK_SIZE];
