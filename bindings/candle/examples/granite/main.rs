@@ -1,30 +1,52 @@
 //! Generates text with IBM's Granite MoE: attention in candle, and the MoE blocks in moeity.
 
+mod gguf;
 mod model;
+mod safetensors;
 
+use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::mpsc::channel;
 use std::thread;
 use std::time::Instant;
 
 use anyhow::{Result, anyhow, ensure};
-use candle_core::{DType, Device};
-use candle_nn::VarBuilder;
-use clap::Parser;
+use candle_core::Device;
+use clap::{Parser, ValueEnum};
 use model::{Config, Granite};
-use moeity::ExchangeSpec;
+use moeity::{ExchangeSpec, Precision, Spec};
 use moeity_candle::Workspace;
-use moeity_formats::Checkpoint;
 use tokenizers::Tokenizer;
+
+/// A model in either kind of file.
+struct Source {
+    spec: Spec,
+    config: Config,
+    tokenizer: Tokenizer,
+    load: Box<Load>,
+}
+
+/// Reads one rank's weights, with the experts in the range.
+type Load = dyn Fn(Config, &Workspace, Range<usize>, Device) -> Result<Granite> + Sync;
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Rounding {
+    F32,
+    Bf16,
+    Int8,
+}
 
 #[derive(Parser)]
 struct Args {
     /// What to continue, greedily. Ranks take the prompts in turn
     #[arg(default_value = "The three primary colors of light are")]
     prompts: Vec<String>,
-    /// A checkpoint's directory, or its id on the Hugging Face hub
+    /// A checkpoint's directory, its id on the Hugging Face hub, or a GGUF file
     #[arg(long, default_value = "ibm-granite/granite-3.1-1b-a400m-instruct")]
     model: PathBuf,
+    /// What the experts of a GGUF file round their rows to [default: int8, or bf16 on a GPU]
+    #[arg(long)]
+    precision: Option<Rounding>,
     /// Tokens to add to each prompt
     #[arg(long, default_value_t = 24)]
     tokens: usize,
@@ -38,19 +60,25 @@ struct Args {
 
 fn main() -> Result<()> {
     let args = Args::parse();
-    let checkpoint = Checkpoint::find(&args.model)?;
-    ensure!(checkpoint.config().model_type == "granitemoe", "the model is not a granitemoe");
-    let config: Config = serde_json::from_slice(&std::fs::read(checkpoint.file("config.json")?)?)?;
-    let tokenizer =
-        Tokenizer::from_file(checkpoint.file("tokenizer.json")?).map_err(|why| anyhow!(why))?;
+    let precision = args.precision.map(|rounding| match rounding {
+        Rounding::F32 => Precision::F32,
+        Rounding::Bf16 => Precision::BF16,
+        Rounding::Int8 => Precision::Int8,
+    });
+    let is_gguf = args.model.is_file() || args.model.extension().is_some_and(|it| it == "gguf");
+    ensure!(is_gguf || precision.is_none(), "--precision is only for a GGUF file");
+    let Source { spec, config, tokenizer, load } = match is_gguf {
+        true => gguf::open(args.model.clone(), precision)?,
+        false => safetensors::open(&args.model)?,
+    };
     let encode = |text: &String| {
         Ok(tokenizer.encode(&**text, false).map_err(|why| anyhow!(why))?.get_ids().to_vec())
     };
     let prompts = args.prompts.iter().map(encode).collect::<Result<Vec<_>>>()?;
     ensure!(prompts.iter().all(|ids| !ids.is_empty()), "a prompt is empty");
 
-    let (files, spec, ranks) =
-        (checkpoint.weight_files()?, checkpoint.config().spec, usize::from(args.ranks));
+    let ranks = usize::from(args.ranks);
+    ensure!(!is_gguf || ranks <= spec.experts, "there are more ranks than experts to read");
     let longest = prompts.iter().map(Vec::len).max().unwrap_or(1);
     let exchange = ExchangeSpec::new(&spec, ranks, longest, config.hidden_size, moeity::DType::F32);
     // Each rank's address goes to every rank. One that fails drops its senders, so none waits for it.
@@ -70,9 +98,8 @@ fn main() -> Result<()> {
             1 => Workspace::new(&spec, &device)?,
             _ => Workspace::parallel(&exchange, rank, &device, gather)?,
         };
-        // SAFETY: nothing changes the files while they are mapped.
-        let vb = unsafe { VarBuilder::from_mmaped_safetensors(&files, DType::F32, &device) }?;
-        let (model, start) = (Granite::new(&config, &workspace, vb)?, Instant::now());
+        let model = load(config.clone(), &workspace, exchange.experts_of(rank), device)?;
+        let start = Instant::now();
         // All ranks make the same number of steps, so some may repeat a prompt.
         let turns = (rank..prompts.len().next_multiple_of(ranks)).step_by(ranks);
         let texts = turns
