@@ -19,7 +19,7 @@ def moved(old, new, ranks):
     return sum(len(set(after) - set(before)) for before, after in pairs)
 
 
-def test_rebalance_experts_has_eplbs_results_and_keeps_groups_on_nodes():
+def test_rebalance_experts_has_eplbs_tables_and_keeps_groups_on_nodes():
     load, _ = loads()
     experts, slots, counts = rebalance_experts(load, 72, 4, 2, 8)
     assert {experts.dtype, slots.dtype, counts.dtype} == {torch.int64}

@@ -67,6 +67,7 @@ def rebalance_experts(
 
     Returns each slot's expert, [layers, num_replicas]; each expert's slots, [layers, experts, most
     replicas] and padded with -1; and each expert's number of replicas. All are int64, on the CPU.
+    They have the form of EPLB's results, but the map is our planner's and differs from EPLB's.
     """
     if max_moves is not None and current is None:
         raise ValueError("`max_moves` needs the `current` map to count from")

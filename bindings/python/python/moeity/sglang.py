@@ -1,11 +1,15 @@
-"""A hook for SGLang's live rebalancing: MOEITY_SGLANG=1, with --enable-eplb."""
+"""A plugin for SGLang.
+
+MOEITY_SGLANG=1 replaces the balancer of --enable-eplb, and MOEITY_SGLANG_A2A=1 the all-to-all of
+--moe-a2a-backend deepep.
+"""
 
 from __future__ import annotations
 
-import os
 from typing import Any
 
 from ._arrays import Array
+from ._engines import check_version, is_set
 from ._eplb import budget, is_whole, place
 
 __all__ = ["install", "register"]
@@ -13,8 +17,13 @@ __all__ = ["install", "register"]
 
 def register() -> None:
     """SGLang calls this in each of its processes, as a plugin. It does nothing unless asked."""
-    if os.environ.get("MOEITY_SGLANG", "0") not in ("", "0"):
+    if is_set("MOEITY_SGLANG"):
         install()
+    if is_set("MOEITY_SGLANG_A2A"):
+        check_version("sglang")
+        from . import _sglang_all_to_all
+
+        _sglang_all_to_all.install()
 
 
 def install() -> None:
@@ -22,6 +31,7 @@ def install() -> None:
 
     It plans for the dispatch algorithm in use. Elastic expert parallelism keeps SGLang's own.
     """
+    check_version("sglang")
     import torch
     from sglang.srt.eplb import eplb_algorithms
     from sglang.srt.eplb import expert_location as location
@@ -56,6 +66,13 @@ def install() -> None:
         )
         # With a rank, SGLang narrows each expert's replicas to the nearest, as it does for a file.
         rank = torch.distributed.get_rank() % ranks if is_static else None
-        return metadata.init_by_mapping(model_config, torch.from_numpy(table), moe_ep_rank=rank)
+        # This reads each slot alone, so on the device it would wait once for each.
+        experts, device = torch.from_numpy(table), location.get_device().device
+        replicas = location._compute_logical_to_all_physical_map(
+            experts, load.shape[1], ranks, rank
+        )
+        return metadata._init_raw(
+            ranks, experts.to(device), replicas.to(device), sizes["physical_capacity"], rank
+        )
 
     metadata.init_by_eplb = staticmethod(init_by_eplb)

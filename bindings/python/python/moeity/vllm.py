@@ -1,14 +1,18 @@
-"""A balancer policy for vLLM: --enable-eplb --eplb-config '{"policy": "moeity"}'."""
+"""A plugin for vLLM: --all2all-backend moeity, and --eplb-config '{"policy": "moeity"}'."""
 
 from __future__ import annotations
 
 import logging
-from typing import Any
+from functools import wraps
+from typing import Any, Literal, get_args
 
 from ._arrays import Array
+from ._engines import check_version
 from ._eplb import budget, is_whole, place
 
 __all__ = ["MoeityEplbPolicy", "register"]
+
+_NAME = "moeity"
 
 
 class MoeityEplbPolicy:
@@ -27,10 +31,71 @@ class MoeityEplbPolicy:
 
 
 def register() -> None:
-    """vLLM calls this in each of its processes, as a plugin. It only makes the name known."""
+    """vLLM calls this in each of its processes, as a plugin. It only makes the names known."""
     try:
-        from vllm.distributed.eplb.policy import EPLB_POLICIES, EplbStats  # noqa: F401
-    except ImportError as error:
-        logging.getLogger(__name__).info("this vLLM has no EPLB policies of our form: %s", error)
-    else:
-        EPLB_POLICIES["moeity"] = MoeityEplbPolicy
+        check_version("vllm")
+    except RuntimeError as error:
+        logging.getLogger(__name__).warning("%s", error)
+        return
+    try:
+        _offer_policy()
+        _offer_all_to_all()
+    except Exception:
+        # vLLM would stop, even if it was not asked to use us.
+        logging.getLogger(__name__).exception("moeity's plugin does not fit this vLLM")
+
+
+def _widened(names: Any) -> Any:
+    return Literal.__getitem__((*get_args(names), _NAME))
+
+
+def _offer_policy() -> None:
+    from vllm.config import parallel
+
+    # On import, this package asserts that the option lists exactly vLLM's own policies.
+    from vllm.distributed.eplb.policy import EPLB_POLICIES
+
+    EPLB_POLICIES[_NAME] = MoeityEplbPolicy
+    parallel.EPLBPolicyOption = _widened(parallel.EPLBPolicyOption)
+
+
+def _offer_all_to_all() -> None:
+    from pydantic.dataclasses import rebuild_dataclass
+    from vllm.config.parallel import ParallelConfig
+    from vllm.distributed.device_communicators.base_device_communicator import (
+        DeviceCommunicatorBase,
+    )
+    from vllm.engine import arg_utils
+
+    field = ParallelConfig.__dataclass_fields__["all2all_backend"]
+    if _NAME in get_args(field.type):
+        return
+    their_init = DeviceCommunicatorBase.__init__
+    is_split = ParallelConfig.use_sequence_parallel_moe.fget
+
+    @wraps(their_init)
+    def init(self: Any, *arguments: Any, **options: Any) -> None:
+        their_init(self, *arguments, **options)
+        if self.all2all_backend == _NAME:
+            from ._vllm_all_to_all import install
+
+            install()
+            # Each platform makes its manager from a closed list. This one holds no buffers.
+            self.all2all_backend = "allgather_reducescatter"
+
+    @wraps(is_split)
+    def use_sequence_parallel_moe(self: Any) -> Any:
+        if self.all2all_backend != _NAME:
+            return is_split(self)
+        # As for DeepEP: otherwise each tensor-parallel rank would send the same tokens.
+        smaller = min(self.tensor_parallel_size, self.data_parallel_size)
+        return self.enable_expert_parallel and smaller > 1
+
+    DeviceCommunicatorBase.__init__ = init
+    ParallelConfig.use_sequence_parallel_moe = property(use_sequence_parallel_moe)
+    # The command line reads the first, and validation the others.
+    field.type = _widened(field.type)
+    ParallelConfig.__annotations__[field.name] = field.type
+    ParallelConfig.__pydantic_fields__[field.name].annotation = field.type
+    rebuild_dataclass(ParallelConfig, force=True)
+    arg_utils._compute_kwargs.cache_clear()
