@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from ranks import (
+from engine_support import (
     EXPERTS,
     HIDDEN,
     INNER,

@@ -5,8 +5,7 @@ from dataclasses import asdict
 
 import pytest
 import torch
-from moeity import Placement, Planner
-from ranks import (
+from engine_support import (
     EXPERTS,
     block_weights,
     in_own_process,
@@ -16,6 +15,7 @@ from ranks import (
     qwen_output,
     tokens_of,
 )
+from moeity import Placement, Planner
 from test_balance import loads, moved
 
 pytestmark = pytest.mark.real

@@ -39,8 +39,8 @@ def install() -> None:
 
     # Its callers import it by name.
     for name, module in list(sys.modules.items()):
-        if name.startswith("vllm.") and vars(module).get(theirs.__name__) is theirs:
-            setattr(module, theirs.__name__, make)
+        if name.startswith("vllm.") and vars(module).get("maybe_make_prepare_finalize") is theirs:
+            vars(module).update(maybe_make_prepare_finalize=make)
 
 
 def _quantized(rows: Tensor, config: Any) -> tuple[Tensor, Tensor | None]:
