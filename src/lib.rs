@@ -9,6 +9,7 @@ pub mod backend;
 pub mod collective;
 mod gpu;
 mod layer;
+mod rebalance;
 
 pub use layer::{Forward, Layer, Stage};
 #[doc(inline)]
@@ -24,3 +25,4 @@ pub use moeity_core::{
 };
 #[doc(inline)]
 pub use moeity_profile as profile;
+pub use rebalance::{Rebalanced, SlotWeights, rebalance};

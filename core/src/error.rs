@@ -65,6 +65,10 @@ pub enum Error {
     #[error("rank {peer} has another placement than rank 0; all must update on the same step")]
     PlacementMismatch { peer: usize },
 
+    /// Another rank's error has ended a rebalance.
+    #[error("rank {peer} could not rebalance: {reason}")]
+    PeerFailed { peer: usize, reason: String },
+
     /// A collective library that cannot say which peer is at fault.
     #[error("{library} failed while moving {phase}: {reason}")]
     Collective { library: &'static str, phase: Phase, reason: String },

@@ -42,11 +42,53 @@ impl Communicator {
 
     /// Waits, and returns every rank's bytes in rank order. All ranks call it, with as many bytes.
     pub fn all_gather(&self, stream: &Stream, ours: &[u8], deadline: Duration) -> Result<Vec<u8>> {
+        let bytes = ours.len();
+        self.through_buffers(stream, ours, bytes * self.ranks, deadline, |ours, all| {
+            gathering(ours, all, bytes, self.ranks).collect()
+        })
+    }
+
+    /// Sends `ours[r]` to rank r, waits, and returns what each rank has sent here. All ranks call
+    /// it, and the messages may have any lengths.
+    pub fn all_to_all(
+        &self,
+        stream: &Stream,
+        ours: &[Vec<u8>],
+        deadline: Duration,
+    ) -> Result<Vec<Vec<u8>>> {
+        if ours.len() != self.ranks {
+            let reason = format!("has {} messages for {} ranks", ours.len(), self.ranks);
+            return Err(Error::invalid("ours", reason));
+        }
+        let swap = |bytes: &[u8], sent: &[usize], received: &[usize]| {
+            self.through_buffers(stream, bytes, received.iter().sum(), deadline, |from, to| {
+                let pairs = spans(from, sent).zip(spans(to, received)).enumerate();
+                pairs.map(|(peer, (send, receive))| Transfer { peer, send, receive }).collect()
+            })
+        };
+        let (sent, words) = (Vec::from_iter(ours.iter().map(Vec::len)), vec![8; self.ranks]);
+        let lengths: Vec<_> = sent.iter().flat_map(|&len| (len as u64).to_le_bytes()).collect();
+        let lengths = swap(&lengths, &words, &words)?;
+        let received: Vec<_> =
+            lengths.as_chunks().0.iter().map(|&len| u64::from_le_bytes(len) as usize).collect();
+        let mut bytes = swap(&ours.concat(), &sent, &received)?.into_iter();
+        Ok(received.into_iter().map(|len| bytes.by_ref().take(len).collect()).collect())
+    }
+
+    /// Makes the `transfers` from a copy of `ours` to a buffer of `received` bytes, and returns those.
+    fn through_buffers(
+        &self,
+        stream: &Stream,
+        ours: &[u8],
+        received: usize,
+        deadline: Duration,
+        transfers: impl FnOnce(Address, Address) -> Vec<Transfer>,
+    ) -> Result<Vec<u8>> {
         self.process.check("communicator")?;
-        let (bytes, wait) = (ours.len(), Wait { deadline, phase: Phase::Counts });
+        let wait = Wait { deadline, phase: Phase::Counts };
         let (mut ours, mut all) =
-            (Buffer::from_slice(stream, ours)?, Buffer::new(stream, bytes * self.ranks)?);
-        let transfers: Vec<_> = gathering(ours.address, all.address, bytes, self.ranks).collect();
+            (Buffer::from_slice(stream, ours)?, Buffer::new(stream, received)?);
+        let transfers = transfers(ours.address, all.address);
         let mut library = lock(&self.library);
         library.meet_neighbours(stream, wait)?;
         // SAFETY: the spans lie in the two buffers, which wait for the stream or are leaked.
@@ -60,6 +102,15 @@ impl Communicator {
         drop((ours, all));
         library.meet_neighbours(stream, wait).map(|()| gathered)
     }
+}
+
+/// Spans of these lengths, one after another.
+fn spans(mut next: Address, lengths: &[usize]) -> impl Iterator<Item = Span> {
+    lengths.iter().map(move |&bytes| {
+        let address = next;
+        next = next.offset(bytes);
+        Span { address, bytes }
+    })
 }
 
 impl fmt::Debug for Communicator {

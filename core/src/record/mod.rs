@@ -23,6 +23,8 @@ pub struct Recorder {
     ring: Buffer,
     labels: Buffer,
     tokens: Buffer,
+    /// The totals that a rebalance has planned for already.
+    used: Counts<u64>,
 }
 
 /// Where a call's rows are counted. [`Recorder::layer`] makes it.
@@ -47,6 +49,7 @@ impl Recorder {
             ring: buffer(ring)?,
             labels: buffer(labels)?,
             tokens: buffer(tokens)?,
+            used: Counts::default(),
         };
         recorder.stop()?;
         recorder.reset()?;
@@ -75,6 +78,7 @@ impl Recorder {
     /// Queues forgetting everything. It stays on or off.
     pub fn reset(&mut self) -> Result<()> {
         self.set_words(state::IS_ON + 1..state::WORDS, 0)?;
+        self.used = Counts::default();
         self.totals.fill(0)?;
         self.labels.fill(0)
     }
@@ -86,9 +90,17 @@ impl Recorder {
     }
 
     /// The totals where they are, for an engine to reduce, scale or restore them: i64
-    /// `[layers, experts]`, with a further column for each of the spec's expert slots.
+    /// `[layers, experts]`, with a further column for each of the spec's expert slots. Since they
+    /// may change, the next rebalance plans for all of them.
     pub fn totals(&mut self) -> Result<ViewMut<'_>> {
+        self.used = Counts::default();
         self.totals.view_mut(DType::I64, self.spec.layers, self.spec.columns())
+    }
+
+    /// For `rebalance`: the totals at the last one, which are empty if there has been none.
+    #[doc(hidden)]
+    pub fn used_totals(&mut self) -> &mut Counts<u64> {
+        &mut self.used
     }
 
     fn set_words(&mut self, words: std::ops::Range<usize>, byte: u8) -> Result<()> {
