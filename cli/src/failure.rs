@@ -55,7 +55,7 @@ impl From<Error> for Failure {
             | Error::Shape { .. }
             | Error::Limit { .. }
             | Error::Invalid { .. } => Self::usage(error),
-            Error::PeerLost { .. } => Self::echo(error),
+            Error::PeerLost { .. } | Error::PeerFailed { .. } => Self::echo(error),
             _ => Self::other(error),
         }
     }

@@ -1,12 +1,12 @@
 //! Tensors to and from a backend's memory.
 
-use moeity::{Buffer, Result, Stream, View};
+use moeity::{Buffer, Result, Stream, View, ViewMut};
 use moeity_formats::Tensor;
 
 /// A tensor where a stream's work can read it.
 pub struct Resident {
     tensor: Tensor,
-    /// `None` on a CPU backend, which reads a mapped tensor in place.
+    /// `None` on a CPU backend, which reads a mapped tensor in place until it is to be written.
     copy: Option<Buffer>,
 }
 
@@ -26,6 +26,14 @@ impl Resident {
             None => self.tensor.view(),
             Some(copy) => copy.view(self.tensor.dtype(), self.tensor.rows(), self.tensor.cols()),
         }
+    }
+
+    pub fn view_mut(&mut self, stream: &Stream) -> Result<ViewMut<'_>> {
+        let copy = match &mut self.copy {
+            Some(copy) => copy,
+            none => none.insert(Buffer::from_slice(stream, self.tensor.bytes())?),
+        };
+        copy.view_mut(self.tensor.dtype(), self.tensor.rows(), self.tensor.cols())
     }
 }
 

@@ -143,22 +143,24 @@ impl Rank<'_> {
         Ok(sums)
     }
 
-    /// Gives all ranks the `len` bytes of `source`. The others bring none.
-    pub fn broadcast(
-        &mut self,
-        stream: &Stream,
-        source: usize,
-        ours: &[u8],
-        len: usize,
-    ) -> Result<Vec<u8>> {
-        let mut ours = ours.to_vec();
-        Ok(match &mut self.channel {
-            HostChannel::Link(link) => link.all_gather(ours)?[source].clone(),
+    /// Sends each rank its message, and returns the one from each rank.
+    pub fn all_to_all(&mut self, stream: &Stream, mut ours: Vec<Vec<u8>>) -> Result<Vec<Vec<u8>>> {
+        let link = match &mut self.channel {
+            HostChannel::Link(link) => link,
             HostChannel::Group(group) => {
-                ours.resize(len, 0);
-                group.all_gather(stream, &ours, self.args.deadline)?[source * len..][..len].to_vec()
+                return Ok(group.all_to_all(stream, &ours, self.args.deadline)?);
             }
-        })
+        };
+        // A link gives every rank all messages, so one that is for everyone goes only once.
+        if ours.iter().all(|message| *message == ours[0]) {
+            ours.truncate(1);
+        }
+        let all = link.all_gather(pack(ours.iter().map(Vec::as_slice)))?;
+        let for_us = |packed: &Vec<u8>| {
+            let messages = unpack(packed);
+            messages.get(self.index).or(messages.first()).map_or(vec![], |it| it.to_vec())
+        };
+        Ok(all.iter().map(for_us).collect())
     }
 
     /// Waits until every rank is set up. A failure so far then stops all, with no deadline to pass.

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use moeity::balance::{Load, Planner, copies};
+use moeity::balance::Planner;
 use moeity::{
     Counts, Forward, Pass, Placement, Recorder, RecorderSpec, Recording, Replicas, Stream, Topology,
 };
@@ -72,8 +72,6 @@ pub struct Rebalance {
 pub struct Balancer {
     recorder: Recorder,
     replicas: Option<Replicas>,
-    /// All ranks' rows by expert, and then by rank, at the last replanning.
-    seen: Vec<u64>,
     pub rebalances: Vec<Rebalance>,
 }
 
@@ -89,7 +87,7 @@ impl Balancer {
         recorder.start()?;
         let replicas =
             placed.map(|(placement, rank)| Replicas::new(stream, &placement, rank)).transpose()?;
-        Ok(Self { recorder, replicas, seen: Vec::new(), rebalances: Vec::new() })
+        Ok(Self { recorder, replicas, rebalances: Vec::new() })
     }
 
     pub fn name<'a, 'w>(&'a self, forward: Forward<'a, 'w>) -> Forward<'a, 'w> {
@@ -108,23 +106,21 @@ impl Balancer {
         slots: &mut [Slot],
     ) -> Result<()> {
         let Some(replicas) = &mut self.replicas else { return Ok(()) };
-        let Counts { logical, by_rank, .. } = self.recorder.snapshot_latest(0)?.totals;
-        let (count, totals) = (logical.len(), rank.sum(stream, &[logical, by_rank].concat())?);
-        self.seen.resize(totals.len(), 0);
-        let recent: Vec<_> =
-            totals.iter().zip(&self.seen).map(|(now, before)| now - before).collect();
-        self.seen = totals;
-
-        let (present, topology) = (replicas.placement(), replicas.placement().topology());
-        let plan = Planner::new(topology)
-            .replan(&Load::from_counts(1, count, &recent[..count])?, present)?;
-        slots::perform(rank, stream, topology, &copies(present, &plan.placement)?, experts, slots)?;
-        replicas.update(&plan.placement)?;
+        let done = moeity::rebalance(
+            stream,
+            &Planner::new(replicas.placement().topology()),
+            &mut self.recorder,
+            replicas,
+            slots::writable(stream, slots)?,
+            |ours| rank.all_to_all(stream, ours),
+        )?;
+        let ours = done.plan.placement.rows().flatten().skip(rank.index * slots.len());
+        slots.iter_mut().zip(ours).for_each(|(slot, &id)| slot.describe_as(&experts[id as usize]));
         self.rebalances.push(Rebalance {
             after_steps,
-            recorded_imbalance: imbalance(&recent[count..]),
-            planned_imbalance: plan.imbalance,
-            moves: plan.moves,
+            recorded_imbalance: done.recorded_imbalance,
+            planned_imbalance: done.plan.imbalance,
+            moves: done.plan.moves,
         });
         Ok(())
     }

@@ -119,8 +119,8 @@ impl Share<'_> {
         let gate_bias = Resident::optional(stream, workload.gate_bias.as_ref())?;
         let bias = Resident::optional(stream, workload.selection_bias.as_ref())?;
         let shared_gate = Resident::optional(stream, workload.shared_gate.as_ref())?;
-        let shared = workload.shared.as_ref().map(|it| it.try_map(resident)).transpose()?;
-        let routed = self.experts.iter().map(|&id| Slot::new(stream, &workload.experts, id));
+        let shared = workload.shared.as_ref().map(|it| Slot::new(stream, it)).transpose()?;
+        let routed = self.experts.iter().map(|&id| Slot::new(stream, &workload.experts[id]));
         let mut slots = routed.collect::<Result<Vec<_>, _>>()?;
 
         let (input, source) = (input.view()?, source.view()?);
@@ -135,10 +135,9 @@ impl Share<'_> {
         let shared_gate = shared_gate.as_ref().map(|gate| project(gate.view()?)).transpose()?;
         let mut shared = shared
             .as_ref()
-            .map(|mlp| slots::mlp(stream, [mlp], shared_spec, input.rows()))
+            .map(|slot| slots::mlp(stream, std::slice::from_ref(slot), shared_spec, input.rows()))
             .transpose()?;
-        let mut routed =
-            slots::mlp(stream, slots.iter().map(Slot::expert), routed_spec, layer.max_rows()?)?;
+        let mut routed = slots::mlp(stream, &slots, routed_spec, layer.max_rows()?)?;
         let shape = (input.dtype(), input.rows(), input.cols());
         let (mut memory, mut status) =
             (Buffer::new(stream, Buffer::bytes_for(&[shape]))?, Status::new(stream)?);
@@ -158,12 +157,7 @@ impl Share<'_> {
                 hashes.push(hash(&download(stream, output.as_view())?, self.tokens.start));
                 drop(routed);
                 balancer.rebalance(rank, stream, step, &workload.experts, &mut slots)?;
-                routed = slots::mlp(
-                    stream,
-                    slots.iter().map(Slot::expert),
-                    routed_spec,
-                    layer.max_rows()?,
-                )?;
+                routed = slots::mlp(stream, &slots, routed_spec, layer.max_rows()?)?;
                 rank.start_together()?;
             }
             // The first step pages the weights in, so it counts only if it is the only one.

@@ -1,82 +1,59 @@
-//! The experts' weights on one rank, and moving them between ranks.
+//! The experts' weights on one rank.
 
-use moeity::balance::{Location, WeightCopy};
-use moeity::{GatedMlp, MlpSpec, Stream, Topology};
-use moeity_formats::{StoredExpert, Tensor};
+use std::convert::Infallible;
 
-use crate::failure::{Failure, Result};
-use crate::ranks::Rank;
-use crate::transfer::{Resident, download};
+use moeity::{GatedMlp, MlpSpec, Result, SlotWeights, Stream};
+use moeity_formats::StoredExpert;
+
+use crate::transfer::Resident;
 
 /// One of the model's experts, where a stream's work can read it.
 pub struct Slot {
-    id: usize,
-    expert: StoredExpert<Resident>,
+    /// It has an index into `tensors` in place of each tensor.
+    description: StoredExpert<usize>,
+    tensors: Vec<Resident>,
 }
 
 impl Slot {
-    pub fn new(stream: &Stream, experts: &[StoredExpert], id: usize) -> moeity::Result<Self> {
-        Ok(Self { id, expert: experts[id].try_map(|tensor| Resident::new(stream, tensor))? })
+    pub fn new(stream: &Stream, expert: &StoredExpert) -> Result<Self> {
+        let tensors = expert.tensors().map(|tensor| Resident::new(stream, tensor));
+        Ok(Self { description: description(expert), tensors: tensors.collect::<Result<_>>()? })
     }
 
-    pub fn expert(&self) -> &StoredExpert<Resident> {
-        &self.expert
+    /// Follows a rebalance that has written `expert`'s tensors here. NVFP4's global scales are in
+    /// the description, and do not move with them.
+    pub fn describe_as(&mut self, expert: &StoredExpert) {
+        self.description = description(expert);
     }
 }
 
-/// The bundled GEMM over `experts`, for up to `rows` rows.
+fn description(expert: &StoredExpert) -> StoredExpert<usize> {
+    let mut count = 0;
+    let Ok(numbered) = expert.try_map(|_| {
+        count += 1;
+        Ok::<_, Infallible>(count - 1)
+    });
+    numbered
+}
+
+/// The bundled GEMM over `slots`, for up to `rows` rows.
 pub fn mlp<'w>(
     stream: &Stream,
-    experts: impl IntoIterator<Item = &'w StoredExpert<Resident>>,
+    slots: &'w [Slot],
     spec: MlpSpec,
     rows: usize,
-) -> moeity::Result<GatedMlp<'w>> {
-    let weights = experts.into_iter().map(|expert| expert.weights(Resident::view));
-    GatedMlp::with_spec(stream, &weights.collect::<moeity::Result<Vec<_>>>()?, spec, rows)
+) -> Result<GatedMlp<'w>> {
+    let weights = slots.iter().map(|it| it.description.weights(|&index| it.tensors[index].view()));
+    GatedMlp::with_spec(stream, &weights.collect::<Result<Vec<_>>>()?, spec, rows)
 }
 
-/// Does this rank's part of `copies`, as an engine would: the bytes come from the source's memory.
-/// Of the model's `experts` it takes only the description, which has NVFP4's global scales.
-pub fn perform(
-    rank: &mut Rank<'_>,
-    stream: &Stream,
-    topology: Topology,
-    copies: &[WeightCopy],
-    experts: &[StoredExpert],
-    slots: &mut [Slot],
-) -> Result<()> {
-    let mut spare = None;
-    for copy in copies {
-        let (source, target) = (copy.from.rank(topology), copy.to.rank(topology));
-        let from = match copy.from {
-            Location::Slot(slot) => Some(&slots[slot % slots.len()]),
-            Location::Spare { .. } => spare.as_ref(),
-        };
-        let from = from.filter(|_| source == rank.index);
-        let id = from.map_or(0, |slot| slot.id as u64).to_le_bytes();
-        let id = rank.broadcast(stream, source, &id, id.len())?.try_into().map(u64::from_le_bytes);
-        let Some(id) = id.ok().map(|id| id as usize).filter(|&id| id < experts.len()) else {
-            return Err(Failure::usage("the ranks read different models"));
-        };
-        let mut ours = from.into_iter().flat_map(|slot| slot.expert.tensors());
-        let received = experts[id].try_map(|like| {
-            let sent = ours.next().map(|it| download(stream, it.view()?)).transpose()?;
-            let (sent, len) = (sent.as_ref().map_or(&[][..], Tensor::bytes), like.bytes().len());
-            match rank.broadcast(stream, source, sent, len)? {
-                bytes if bytes.len() == len => {
-                    Ok(Tensor::from_bytes(bytes, like.dtype(), like.shape()))
-                }
-                _ => Err(Failure::usage("the ranks read different models")),
-            }
-        })?;
-        drop(ours);
-        if target == rank.index {
-            let slot = Slot { id, expert: received.try_map(|it| Resident::new(stream, it))? };
-            match copy.to {
-                Location::Slot(index) => slots[index % slots.len()] = slot,
-                Location::Spare { .. } => spare = Some(slot),
-            }
+/// All tensors of `slots`, as those of layer 0.
+pub fn writable<'w>(stream: &Stream, slots: &'w mut [Slot]) -> Result<SlotWeights<'w>> {
+    let mut weights = SlotWeights::new();
+    for (index, slot) in slots.iter_mut().enumerate() {
+        for tensor in &mut slot.tensors {
+            weights = weights.single(0, index, tensor.view_mut(stream)?);
         }
     }
-    Ok(())
+    Ok(weights)
 }
