@@ -20,6 +20,7 @@ mod loan;
 mod payload;
 mod plan;
 mod profile;
+mod rebalance;
 mod record;
 mod recorder;
 mod recording;
@@ -44,6 +45,7 @@ mod _native {
         layer::Layer,
         plan::{Placement, Plan, Planner, Replicas, copies},
         profile::{Profiler, Trace},
+        rebalance::{Rebalanced, rebalance},
         record::Record,
         recorder::Recorder,
         recording::Recording,

@@ -1,7 +1,7 @@
 //! Placements, their tables on a device, and the planner.
 
 use std::path::PathBuf;
-use std::sync::{Arc, RwLock, RwLockReadGuard};
+use std::sync::{Arc, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use moeity::Topology;
 use moeity::balance::{self, DispatchPolicy, Load, Location};
@@ -93,6 +93,14 @@ impl Replicas {
         if_free(self.0.try_read()).ok_or_else(|| in_use("Replicas"))
     }
 
+    /// The tables, if no call or open step uses them.
+    pub fn lend_alone(&self) -> Result<RwLockWriteGuard<'_, moeity::Replicas>> {
+        if Arc::strong_count(&self.0) > 1 {
+            return Err(invalid("replicas", "are in use by a step that has not been combined"));
+        }
+        Ok(if_free(self.0.try_write()).ok_or_else(|| in_use("Replicas"))?)
+    }
+
     /// Keeps the tables as they are between the calls of a step.
     pub fn keep(&self) -> Tables {
         self.0.clone()
@@ -116,10 +124,7 @@ impl Replicas {
 
     /// Changes the tables in place. Every rank does so between the same two steps.
     fn update(&self, py: Python<'_>, placement: &Placement) -> Result<()> {
-        if Arc::strong_count(&self.0) > 1 {
-            return Err(invalid("replicas", "are in use by a step that has not been combined"));
-        }
-        let replicas = &mut *if_free(self.0.try_write()).ok_or_else(|| in_use("Replicas"))?;
+        let replicas = &mut *self.lend_alone()?;
         interruptible(py, || replicas.update(&placement.0))
     }
 
@@ -141,6 +146,13 @@ pub struct Plan {
     lower_bound: f64,
     /// Experts that a rank must fetch. A fresh plan counts them from `Placement.trivial`.
     moves: usize,
+}
+
+impl Plan {
+    pub fn new(py: Python<'_>, plan: balance::Plan) -> PyResult<Self> {
+        let balance::Plan { placement, imbalance, lower_bound, moves, .. } = plan;
+        Ok(Self { placement: Py::new(py, Placement(placement))?, imbalance, lower_bound, moves })
+    }
 }
 
 /// Places experts on ranks. The same input gives the same plan on every machine.
@@ -188,8 +200,7 @@ impl Planner {
         let plan = py.detach(|| {
             current.map_or_else(|| self.0.plan(&load), |current| self.0.replan(&load, &current.0))
         })?;
-        let balance::Plan { placement, imbalance, lower_bound, moves, .. } = plan;
-        Ok(Plan { placement: Py::new(py, Placement(placement))?, imbalance, lower_bound, moves })
+        Ok(Plan::new(py, plan)?)
     }
 
     /// The busiest rank's load over the mean, averaged over the layers that have load.

@@ -17,8 +17,8 @@ use crate::wait::interruptible;
 /// One rank's expert load, kept on its device by the kernels that count anyway. It starts stopped.
 #[pyclass(frozen, module = "moeity")]
 pub struct Recorder {
-    shared: Arc<SharedRecorder>,
-    device: Device,
+    pub shared: Arc<SharedRecorder>,
+    pub device: Device,
 }
 
 impl Recorder {

@@ -29,6 +29,7 @@ __all__ = [
     "Plan",
     "Planner",
     "Profiler",
+    "Rebalanced",
     "Record",
     "Recorder",
     "Recording",
@@ -39,6 +40,7 @@ __all__ = [
     "__version__",
     "copies",
     "nccl_id",
+    "rebalance",
     "set_num_threads",
 ]
 
@@ -423,6 +425,21 @@ class Planner:
     def plan(self, load: Array, current: Placement | None = None) -> Plan: ...
     def imbalance(self, load: Array, placement: Placement) -> float: ...
 
+@final
+class Rebalanced:
+    @property
+    def recorded_imbalance(self) -> float: ...
+    @property
+    def plan(self) -> Plan: ...
+
+def rebalance(
+    recorder: Recorder,
+    replicas: Replicas,
+    weights: Sequence[tuple[int, Array]],
+    all_to_all: Callable[[list[bytes]], list[bytes]],
+    groups: int | None,
+    max_moves: int | None,
+) -> Rebalanced: ...
 def copies(old: Placement, new: Placement) -> list[tuple[int, int, _Place, _Place]]: ...
 
 @final
