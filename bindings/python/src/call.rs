@@ -11,9 +11,12 @@ use crate::dlpack::Array;
 use crate::element::name_of;
 use crate::error::{Result, invalid};
 use crate::storage::Storage;
+use crate::torch;
 use crate::wait::interruptible;
 
 pub type Object<'py> = Bound<'py, PyAny>;
+
+const USUAL_ARRAYS: usize = 6;
 
 pub struct Call<'py> {
     /// The first argument, whose kind and device new arrays take.
@@ -22,6 +25,8 @@ pub struct Call<'py> {
     pub stream: Stream,
     /// The argument that chose the device.
     leader: &'static str,
+    /// Whether the first array held is that of `like`.
+    has_first: bool,
     /// Each argument's name and array, and whether it is written.
     held: RefCell<Vec<(&'static str, Array, bool)>>,
 }
@@ -39,13 +44,14 @@ impl<'py> Call<'py> {
     ) -> Result<Self> {
         let call = Self::continuing(argument, first, array.device)?;
         call.held.borrow_mut().push((argument, array, false));
-        Ok(call)
+        Ok(Self { has_first: true, ..call })
     }
 
     /// A call that has no first array, and takes its kind and device from an earlier one.
     pub fn continuing(leader: &'static str, like: &Object<'py>, device: Device) -> Result<Self> {
         let stream = device.stream(like.py())?;
-        Ok(Self { like: like.clone(), device, stream, leader, held: RefCell::default() })
+        let held = RefCell::new(Vec::with_capacity(USUAL_ARRAYS));
+        Ok(Self { like: like.clone(), device, stream, leader, has_first: false, held })
     }
 
     pub fn first(&self) -> View<'_> {
@@ -87,7 +93,11 @@ impl<'py> Call<'py> {
         dimensions: &[usize],
     ) -> Result<(Object<'py>, ViewMut<'_>)> {
         let empty = || {
-            arrays(self.like.py())?.call_method1("empty", (&self.like, dimensions, name_of(dtype)))
+            let (like, name) = (&self.like, name_of(dtype));
+            torch::empty(like, dimensions, name, self.is_like_first(dtype, dimensions))
+                .unwrap_or_else(|| {
+                    arrays(like.py())?.call_method1("empty", (like, dimensions, name))
+                })
         };
         let borrow = if given.is_some() { Array::new } else { Array::unshared };
         let object = given.map_or_else(empty, Ok)?;
@@ -95,6 +105,14 @@ impl<'py> Call<'py> {
         // SAFETY: the call holds the array, and has checked its device and that it is apart.
         let view = self.hold(argument, array, true, |array| unsafe { array.view_mut() })?;
         Ok((object, view))
+    }
+
+    fn is_like_first(&self, dtype: DType, dimensions: &[usize]) -> bool {
+        // Bytes may stand for other types.
+        self.has_first
+            && dtype != DType::U8
+            && self.first().dtype() == dtype
+            && self.held.borrow()[0].1.dimensions == dimensions
     }
 
     /// Runs `work` without the GIL.

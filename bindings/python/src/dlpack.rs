@@ -13,6 +13,7 @@ use crate::device::{Device, arrays};
 use crate::element::Element;
 use crate::error::{Result, invalid, wrong_type};
 use crate::storage::Storage;
+use crate::torch;
 
 const VERSIONED: &CStr = c"dltensor_versioned";
 const UNVERSIONED: &CStr = c"dltensor";
@@ -88,11 +89,15 @@ impl Array {
         expected: Option<Element>,
     ) -> Result<Self> {
         let py = object.py();
-        let lent = arrays(py)?.call_method1(intern!(py, "borrow"), (argument, object, may_move))?;
-        let (capsule, storage) = match lent.cast_exact::<PyTuple>() {
-            Ok(pair) => pair.extract()?,
-            Err(_) => (lent, None),
+        let in_python = || -> PyResult<_> {
+            let arguments = (argument, object, may_move);
+            let lent = arrays(py)?.call_method1(intern!(py, "borrow"), arguments)?;
+            match lent.cast_exact::<PyTuple>() {
+                Ok(pair) => torch::learn(py).and_then(|()| pair.extract()),
+                Err(_) => Ok((lent, None)),
+            }
         };
+        let (capsule, storage) = torch::lend(object, may_move).map_or_else(in_python, Ok)?;
         let capsule = capsule.cast_into::<PyCapsule>().map_err(PyErr::from)?;
         // SAFETY: a capsule's name says which struct it holds, and the version leads that in all.
         let (tensor, flags) = unsafe {

@@ -13,13 +13,14 @@ use crate::error::{Result, invalid};
 use crate::exclusive::Exclusive;
 use crate::loan::Loan;
 use crate::sharing::Reading;
+use crate::stacked::{Stacked, activation_named};
 use crate::wait::interruptible;
 
 /// Experts of the form down · (silu(gate · x) ∘ (up · x)), over weights that are not copied.
 ///
 /// `gate`, `up` and `down` have a matrix for each expert: a sequence of them, or an array of three
 /// dimensions. A `sibling`, such as another layer's experts, shares its scratch with these. With
-/// `precision="bf16"` the products' inputs are rounded to 16 bits, which only a CPU does.
+/// `precision="bf16"` the products' inputs are rounded to 16 bits.
 #[pyclass(frozen, module = "moeity")]
 pub struct GatedMlp(Arc<OnDevice>);
 
@@ -31,7 +32,9 @@ struct OnDevice {
 pub struct Bundled {
     /// First, so that its work ends before the weights go.
     pub mlp: moeity::GatedMlp<'static>,
-    weights: [Loan; 3],
+    weights: Vec<Loan>,
+    /// Without it, `weights` list the gate, up and down matrices.
+    stacked: Option<Stacked>,
     /// The scratch has room for at least so many.
     rows: usize,
     /// Whether the weights have moved since `mlp` was made.
@@ -41,13 +44,14 @@ pub struct Bundled {
 /// # Safety
 ///
 /// The views go only to the weights' device, and are not used once the weights have gone or changed.
-unsafe fn views(weights: &[Loan; 3]) -> Vec<MlpWeights<'static>> {
-    let expert = |index: usize| {
-        // SAFETY: the caller's promise.
-        let [gate, up, down] = weights.each_ref().map(|it| unsafe { it.arrays[index].view() });
-        MlpWeights::new(gate, up, down)
-    };
-    (0..weights[0].arrays.len()).map(expert).collect()
+unsafe fn views(weights: &[Loan], stacked: Option<Stacked>) -> Result<Vec<MlpWeights<'static>>> {
+    // SAFETY: the caller's promise.
+    let view = |loan: usize, index: usize| unsafe { weights[loan].arrays[index].view() };
+    if let Some(stacked) = stacked {
+        return Ok(stacked.unstack(&Vec::from_iter((0..weights.len()).map(|loan| view(loan, 0))))?);
+    }
+    let expert = |index| MlpWeights::new(view(0, index), view(1, index), view(2, index));
+    Ok((0..weights[0].arrays.len()).map(expert).collect())
 }
 
 impl Bundled {
@@ -67,8 +71,8 @@ impl Bundled {
         }
         if self.is_stale {
             self.weights.iter_mut().try_for_each(|loan| loan.follow(py))?;
-            // SAFETY: as in `GatedMlp::new`.
-            self.mlp = self.mlp.sibling(&unsafe { views(&self.weights) })?;
+            // SAFETY: as in `GatedMlp::over`.
+            self.mlp = self.mlp.sibling(&unsafe { views(&self.weights, self.stacked) }?)?;
             self.is_stale = false;
         }
         self.weights.iter().try_for_each(|loan| loan.refuse_writes(call))
@@ -91,7 +95,57 @@ impl Allocates for OnDevice {
     }
 }
 
+fn spec_in(precision: &str) -> Result<MlpSpec> {
+    Ok(MlpSpec::new().precision(match precision {
+        "f32" => Precision::F32,
+        "bf16" => Precision::BF16,
+        "f16" => Precision::F16,
+        other => return Err(invalid("precision", format!("is {other:?}, not f32, bf16 or f16"))),
+    }))
+}
+
 impl GatedMlp {
+    fn over(
+        py: Python<'_>,
+        weights: Vec<Loan>,
+        stacked: Option<Stacked>,
+        spec: MlpSpec,
+        sibling: Option<&Self>,
+    ) -> Result<Self> {
+        let Loan { argument: first, arrays, .. } = &weights[0];
+        let device = arrays.first().ok_or_else(|| invalid(first, "has no expert"))?.device;
+        for Loan { argument, arrays, .. } in &weights {
+            if let Some(other) = arrays.iter().find(|it| it.device != device) {
+                let reason =
+                    format!("is on {}, but the first `{first}` is on {device}", other.device);
+                return Err(invalid(argument, reason));
+            }
+        }
+        // SAFETY: the arrays are on the stream's device, and are kept as long as the experts, which
+        // run only after `Bundled::admit`.
+        let views = unsafe { views(&weights, stacked) }?;
+        let mlp = match sibling.map(|other| &*other.0) {
+            Some(other) if other.device != device => {
+                return Err(invalid("sibling", format!("is on {}, not {device}", other.device)));
+            }
+            Some(other) => {
+                let mlp = &other.experts.take()?.mlp;
+                interruptible(py, || mlp.sibling_with_spec(&views, spec))?
+            }
+            None => {
+                let stream = device.stream(py)?;
+                interruptible(py, || moeity::GatedMlp::with_spec(&stream, &views, spec, 0))?
+            }
+        };
+        let experts =
+            Exclusive::new("GatedMlp", Bundled { mlp, weights, stacked, rows: 0, is_stale: false });
+        let ours = Arc::new(OnDevice { device, experts });
+        if device != Device::HOST {
+            ahead::enrol(py, ours.clone())?;
+        }
+        Ok(Self(ours))
+    }
+
     /// Comes before any experts are lent to a call that runs these, and so no Python function.
     pub fn begin_reading(&self, py: Python<'_>) -> Result<Option<Reading>> {
         (self.0.device == Device::HOST).then(|| Reading::begin(py)).transpose()
@@ -160,51 +214,61 @@ impl GatedMlp {
         sibling: Option<&Self>,
         precision: &str,
     ) -> Result<Self> {
-        let spec = MlpSpec::new().precision(match precision {
-            "f32" => Precision::F32,
-            "bf16" => Precision::BF16,
-            other => return Err(invalid("precision", format!("is {other:?}, not f32 or bf16"))),
-        });
+        let spec = spec_in(precision)?;
         let borrow = |argument, all: Object<'_>| -> Result<Loan> {
             let arrays = all.try_iter()?.map(|matrix| Array::new(argument, &matrix?));
             Loan::new(py, argument, arrays.collect::<Result<_>>()?)
         };
         let weights = [borrow("gate", gate)?, borrow("up", up)?, borrow("down", down)?];
         let gates = &weights[0].arrays;
-        let device = gates.first().ok_or_else(|| invalid("gate", "has no expert"))?.device;
         for Loan { argument, arrays, .. } in &weights {
             if arrays.len() != gates.len() || arrays.iter().any(|it| it.dimensions.len() != 2) {
                 return Err(invalid(argument, "must have one matrix for each expert"));
-            } else if let Some(other) = arrays.iter().find(|it| it.device != device) {
-                return Err(invalid(
-                    argument,
-                    format!("is on {}, but the first `gate` is on {device}", other.device),
-                ));
             }
         }
-        // SAFETY: the arrays are on the stream's device, and are kept as long as the experts, which
-        // run only after `Bundled::admit`.
-        let views = unsafe { views(&weights) };
-        let mlp = match sibling.map(|other| &*other.0) {
-            Some(other) if other.device != device => {
-                return Err(invalid("sibling", format!("is on {}, not {device}", other.device)));
+        Self::over(py, weights.into(), None, spec, sibling)
+    }
+
+    /// Experts in any format, whose arrays have the experts as their first dimension. Each pair is
+    /// for the first product and the second.
+    #[staticmethod]
+    fn _stacked<'py>(
+        py: Python<'py>,
+        values: [Object<'py>; 2],
+        scales: Option<[Object<'py>; 2]>,
+        biases: Option<[Object<'py>; 2]>,
+        gate: &str,
+        format: &str,
+        blocks: Option<[[usize; 2]; 2]>,
+        activation: &str,
+        constants: Vec<f32>,
+        precision: &str,
+        sibling: Option<&Self>,
+    ) -> Result<Self> {
+        let has_scales = scales.is_some();
+        let pairs = [
+            (["up", "down"], Some(values), 3),
+            (["up_scales", "down_scales"], scales, 3),
+            (["up_bias", "down_bias"], biases, 2),
+        ];
+        let (mut weights, mut experts) = (Vec::new(), 0);
+        for (names, pair, rank) in pairs {
+            for (argument, object) in names.into_iter().zip(pair.into_iter().flatten()) {
+                let array = Array::new(argument, &object)?;
+                let shape = &array.dimensions;
+                if shape.len() != rank || (!weights.is_empty() && shape[0] != experts) {
+                    let reason = format!(
+                        "has shape {shape:?}, not {rank} dimensions with the experts first"
+                    );
+                    return Err(invalid(argument, reason));
+                }
+                experts = shape[0];
+                weights.push(Loan::new(py, argument, vec![array])?);
             }
-            Some(other) => {
-                let mlp = &other.experts.take()?.mlp;
-                interruptible(py, || mlp.sibling_with_spec(&views, spec))?
-            }
-            None => {
-                let stream = device.stream(py)?;
-                interruptible(py, || moeity::GatedMlp::with_spec(&stream, &views, spec, 0))?
-            }
-        };
-        let experts =
-            Exclusive::new("GatedMlp", Bundled { mlp, weights, rows: 0, is_stale: false });
-        let ours = Arc::new(OnDevice { device, experts });
-        if device != Device::HOST {
-            ahead::enrol(py, ours.clone())?;
         }
-        Ok(Self(ours))
+        let stacked = Stacked::new(experts, gate, format, blocks, has_scales)?;
+        let spec = spec_in(precision)?.activation(activation_named(activation, &constants)?);
+        Self::over(py, weights, Some(stacked), spec, sibling)
     }
 
     /// Runs rows that a sort has grouped by expert. Without `counts` and `offsets` there is one expert.

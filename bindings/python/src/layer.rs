@@ -2,6 +2,7 @@
 
 use moeity::{DType, Forward, Projection, Shape, Status, View};
 use pyo3::prelude::*;
+use pyo3::types::PyTuple;
 
 use crate::batch::{Chosen, begin_reading, bundled};
 use crate::call::{Call, Object, With, with_status};
@@ -42,6 +43,12 @@ struct Workspace {
     device: Device,
     largest: Shape,
     is_captured: bool,
+}
+
+enum Source<'a> {
+    Gate(View<'a>),
+    /// Ids and weights.
+    Routes(View<'a>, View<'a>),
 }
 
 /// Checked here, where the argument's name is known.
@@ -134,6 +141,8 @@ impl Layer {
     }
 
     /// Routes `hidden` by its products with `gate`, [experts, hidden], and runs the block.
+    ///
+    /// In place of the matrix, `gate` may be a tuple of the ids and the f32 weights of your own router.
     #[pyo3(signature = (
         hidden, gate, experts, *, bias = None, shared = None, shared_gate = None, expert_map = None,
         replicas = None, layer = 0, record = None, profiler = None, out = None
@@ -167,10 +176,14 @@ impl Layer {
             (layer, &*status, exposed)
         };
 
-        let (gate, shared_gate) = (
-            floats("gate", call.input("gate", &gate)?)?,
-            call.optional("shared_gate", &shared_gate)?,
-        );
+        let source = match gate.cast::<PyTuple>() {
+            Ok(routes) => {
+                let (ids, weights) = routes.extract()?;
+                Source::Routes(call.input("ids", &ids)?, call.input("weights", &weights)?)
+            }
+            Err(_) => Source::Gate(floats("gate", call.input("gate", &gate)?)?),
+        };
+        let shared_gate = call.optional("shared_gate", &shared_gate)?;
         let shared_gate = shared_gate.map(|it| floats("shared_gate", it)).transpose()?;
         let (bias, expert_map) =
             (call.optional("bias", &bias)?, call.optional("expert_map", &expert_map)?);
@@ -191,9 +204,16 @@ impl Layer {
             (recorder.as_ref().map(|lent| lent.record()), profiler.as_deref_mut());
         let done = call.run(|stream| {
             let project = |weight| Projection::new(stream.backend(), weight);
-            let (gate, shared_gate) = (project(gate)?, shared_gate.map(project).transpose()?);
+            let shared_gate = shared_gate.map(project).transpose()?;
             with_status(stream, status, |status| {
-                let pass = Forward::new(input, &gate, view)
+                let mut gate = None;
+                let pass = match source {
+                    Source::Gate(weight) => {
+                        Forward::new(input, gate.insert(project(weight)?), view)
+                    }
+                    Source::Routes(ids, weights) => Forward::with_routes(input, ids, weights, view),
+                };
+                let pass = pass
                     .status(status)
                     .with(bias, Forward::bias)
                     .with(shared_mlp, Forward::shared)

@@ -25,9 +25,11 @@ mod recorder;
 mod recording;
 mod sharing;
 mod spec;
+mod stacked;
 mod stages;
 mod step;
 mod storage;
+mod torch;
 mod wait;
 
 #[pyo3::pymodule]

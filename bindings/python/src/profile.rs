@@ -1,6 +1,7 @@
 //! The profiler.
 
 use std::sync::MutexGuard;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use moeity::profile::{self, Options, Scope};
 use pyo3::prelude::*;
@@ -18,6 +19,7 @@ use crate::wait::interruptible;
 pub struct Profiler {
     profiler: Exclusive<profile::Profiler>,
     device: Device,
+    is_in_step: AtomicBool,
 }
 
 impl Profiler {
@@ -58,6 +60,7 @@ impl Open {
     #[pyo3(signature = (*_exception))]
     fn __exit__(&self, py: Python<'_>, _exception: Bound<'_, pyo3::types::PyTuple>) -> Result<()> {
         let end = if self.is_step { profile::Profiler::end_step } else { profile::Profiler::end };
+        self.profiler.get().is_in_step.fetch_and(!self.is_step, Ordering::Relaxed);
         self.profiler.get().on_stream(py, end)
     }
 }
@@ -79,7 +82,11 @@ impl Profiler {
         );
         let stream = device.stream(py)?;
         let profiler = interruptible(py, || profile::Profiler::new(&stream, options))?;
-        Ok(Self { profiler: Exclusive::new("Profiler", profiler), device })
+        Ok(Self {
+            profiler: Exclusive::new("Profiler", profiler),
+            device,
+            is_in_step: false.into(),
+        })
     }
 
     /// Opens a window, written as MOEITY_PROFILE is. By default every step is kept for `collect`.
@@ -98,7 +105,13 @@ impl Profiler {
     fn step(this: Py<Self>, py: Python<'_>, kind: Option<&str>) -> Result<Open> {
         let kind = pass_kind(kind)?;
         this.get().on_stream(py, |profiler, stream| profiler.begin_step(stream, kind))?;
+        this.get().is_in_step.store(true, Ordering::Relaxed);
         Ok(Open { profiler: this, is_step: true })
+    }
+
+    /// Whether the `with` block of a step is under way.
+    fn _is_in_step(&self) -> bool {
+        self.is_in_step.load(Ordering::Relaxed)
     }
 
     /// Begins a span, for a `with` block.

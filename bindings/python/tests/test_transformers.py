@@ -11,7 +11,7 @@ import torch.distributed.nn
 from conftest import DATA
 from moeity import ExchangeSpec, Spec
 from moeity.distributed import connect, merged
-from moeity.transformers import MODEL_TYPES, swap_moe_blocks
+from moeity.transformers import swap_moe_blocks
 from transformers import AutoModelForCausalLM
 
 PROMPTS = torch.arange(24).view(2, 12) * 5 % 16
@@ -21,7 +21,7 @@ def load(name):
     return AutoModelForCausalLM.from_pretrained(DATA / "checkpoints" / name, dtype=torch.float32)
 
 
-@pytest.mark.parametrize("name", MODEL_TYPES)
+@pytest.mark.parametrize("name", sorted(it.name for it in (DATA / "checkpoints").iterdir()))
 def test_a_swapped_model_gives_the_same_logits_from_the_same_parameters(name, device):
     model = load(name)
     with torch.no_grad():

@@ -46,6 +46,15 @@ def is_tensor(value: object) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
+def torch_entries() -> tuple[object, ...]:
+    """What the native half calls by itself for plain tensors, which spares it `borrow` and `empty`."""
+    import torch
+    from torch.utils.dlpack import to_dlpack
+
+    plain_types = torch.Tensor, torch.nn.Parameter
+    return *plain_types, to_dlpack, torch.is_grad_enabled, torch.empty_like, torch
+
+
 def _export(array: Array, is_on_gpu: bool) -> object:
     # We work on the stream that the array is in use on, so its producer need not wait.
     stream = {"stream": -1} if is_on_gpu else {}

@@ -166,6 +166,19 @@ class GatedMlp:
         sibling: GatedMlp | None = None,
         precision: str = "f32",
     ) -> GatedMlp: ...
+    @staticmethod
+    def _stacked(
+        values: Sequence[Array],
+        scales: Sequence[Array] | None,
+        biases: Sequence[Array] | None,
+        gate: str,
+        format: str,
+        blocks: Sequence[Sequence[int]] | None,
+        activation: str,
+        constants: Sequence[float],
+        precision: str,
+        sibling: GatedMlp | None,
+    ) -> GatedMlp: ...
     def __call__(
         self,
         rows: Array,
@@ -183,7 +196,7 @@ class Layer:
     def forward(
         self,
         hidden: Array,
-        gate: Array,
+        gate: Array | tuple[Array, Array],
         experts: _Experts,
         *,
         bias: Array | None = None,
@@ -438,6 +451,7 @@ class Profiler:
     def start(self, window: str = "") -> None: ...
     def finish(self) -> None: ...
     def step(self, kind: _Kind = None) -> AbstractContextManager[None]: ...
+    def _is_in_step(self) -> bool: ...
     def span(self, tag: str, layer: int | None = None) -> AbstractContextManager[None]: ...
     def set_capturing(self, is_capturing: bool) -> None: ...
     def collect(self) -> Trace: ...

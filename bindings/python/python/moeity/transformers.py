@@ -1,156 +1,128 @@
-"""Swapping the MoE blocks of a transformers model for ours."""
+"""Running the experts of a transformers model on ours.
+
+Importing this registers `experts_implementation="moeity"`. `swap_moe_blocks` sets that, and adds a
+recorder, a profiler and expert parallelism.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import re
 from typing import Any
 
-import torch
 from torch import nn
 from torch.distributed import ProcessGroup
+from transformers import PreTrainedModel, modeling_utils
+from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
-from ._native import ExchangeSpec, GatedMlp, Layer, Profiler, Recorder, Spec
-from .distributed import _together, connect
+from ._native import Layer, Recorder, Spec
+from ._transformers.hook import NAME, PLACE, block_of, experts_forward, tensors_of
+from ._transformers.parallel import ParallelStack
+from ._transformers.quantized import keeping_experts
+from ._transformers.stack import Stack, Swapped
+from .distributed import _together
 
 __all__ = ["MODEL_TYPES", "Swapped", "swap_moe_blocks"]
 
-MODEL_TYPES = (
-    "deepseek_v3",
-    "glm4_moe",
-    "granitemoe",
-    "mixtral",
-    "olmoe",
-    "qwen2_moe",
-    "qwen3_moe",
-)
-"""The models whose blocks can be swapped."""
+_FAMILIES = """
+    afmoe aria axk1 axk2 bailing_hybrid beam cohere2_moe deepseek_ocr2 deepseek_v2 deepseek_v3
+    deepseek_v32 deepseek_v4 diffusion_gemma dots1 dots3_note ergo ernie4_5_moe ernie4_5_vl_moe
+    exaone_moe flex_olmo flint gemma4 glm4_moe glm4_moe_lite glm4v_moe glm5_next glm_moe_dsa
+    gpt_oss granitemoe granitemoe_swa granitemoehybrid granitemoeshared hunyuan_v1_moe hy_v3
+    hy_v4 hy_v4_vl inkling inkling2 inkling2_loop jamba kimi_linear kolibri1 kolibri1_1 laguna
+    lara_mini lfm2_moe longcat_flash mellum mimo_v2_flash minicpm5_moe minimax minimax_m2
+    minimax_m3_vl mistral4 mistral_large4 mixtral muse_spark nemotron_h olmoe
+    openai_privacy_filter phimoe qwen2_moe qwen3_5_moe qwen3_moe qwen3_next qwen3_omni_moe
+    qwen3_vl_moe qwen4_exp qwen4_moe solar_open step3p7 unlimited_ocr zaya
+"""
+MODEL_TYPES = tuple(_FAMILIES.split())
+"""The families that are tested. Any other whose experts use transformers' hook is taken too."""
+
+ALL_EXPERTS_FUNCTIONS.register(NAME, experts_forward)
+ALL_FP8_EXPERTS_FUNCTIONS.register(NAME, experts_forward)
+# It is the only step of loading that sees both the checkpoint's format and the choice of experts.
+vars(modeling_utils)["get_hf_quantizer"] = keeping_experts(vars(modeling_utils)["get_hf_quantizer"])
+
+_TOP_K_KEYS = "num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k", "moe_top_k"
 
 
-@dataclass(kw_only=True)
-class Swapped:
-    """What a model's blocks share. The recorder is stopped until it is started."""
-
-    layer: Layer
-    recorder: Recorder
-    profiler: Profiler | None = None
-    """Set it to time each block's stages."""
-
-
-class _Block(nn.Module):
-    """Keeps the old block's children, so that the model's parameters keep their names."""
-
-    def __init__(self, old: nn.Module, number: int, swapped: Swapped, first: _Block | None) -> None:
-        super().__init__()
-        for name, child in old.named_children():
-            self.add_module(name, child)
-        self._number, self._swapped = number, swapped
-        self._first = [first or self]  # in a list, or it would become a child
-        self._address: int | None = None
-
-    def _bind(self) -> None:
-        """Takes the weights where they are now, since `to` may have replaced them."""
-        parts: dict[str, Any] = dict(self.named_children())
-        gate_up, down = parts["experts"].gate_up_proj.detach(), parts["experts"].down_proj.detach()
-        if self._address == gate_up.data_ptr():
-            return
-        first, (gate, up) = self._first[0], gate_up.chunk(2, dim=1)
-        sibling = None if first is self or first._address is None else first._routed
-        self._routed: GatedMlp = GatedMlp(gate, up, down, sibling=sibling)
-        router = parts.get("gate") or parts["router"]
-        self._gate = router.weight.detach()
-        self._options = {"bias": getattr(router, "e_score_correction_bias", None)}
-        shared = parts.get("shared_experts") or parts.get("shared_expert")
-        if shared is not None and shared.gate_proj.weight.numel() > 0:
-            linears = shared.gate_proj, shared.up_proj, shared.down_proj
-            gate, up, down = ([linear.weight.detach()] for linear in linears)
-            self._options["shared"] = GatedMlp(gate, up, down, sibling=self._routed)
-            if "shared_expert_gate" in parts:
-                self._options["shared_gate"] = parts["shared_expert_gate"].weight.detach()
-        self._address = gate_up.data_ptr()
-
-    def forward(self, hidden_states: torch.Tensor) -> torch.Tensor:
-        self._bind()
-        swapped, options = self._swapped, dict[str, Any](self._options)
-        output: torch.Tensor = swapped.layer.forward(
-            hidden_states.contiguous(),
-            self._gate,
-            self._routed,
-            layer=self._number,
-            record=swapped.recorder.layer(self._number),
-            profiler=swapped.profiler,
-            **options,
-        )
-        return output
-
-
-def _find_blocks(model: Any) -> list[tuple[int, nn.Module, str]]:
-    """Each MoE block's layer number, its layer, and its name there."""
-    config = model.config
-    if config.model_type not in MODEL_TYPES:
-        raise ValueError(f"`model` is a {config.model_type}, not one of {', '.join(MODEL_TYPES)}")
-    if config.hidden_act != "silu":
-        raise ValueError(f"`model` has the activation {config.hidden_act}, not silu")
-    if getattr(config, "quantization_config", None) is not None:
-        raise ValueError("`model` is quantised")
-    found = []
-    for number, layer in enumerate(model.base_model.layers):
-        for name, block in layer.named_children():
-            if isinstance(block, _Block):
-                raise ValueError("`model` has had its blocks swapped already")
-            if hasattr(getattr(block, "experts", None), "gate_up_proj"):
-                found.append((number, layer, name))
+def _hooked_modules(model: Any) -> dict[str, Any]:
+    found = {path: it for path, it in model.named_modules() if "is_concatenated" in vars(it)}
     if not found:
-        raise ValueError("`model` has no MoE blocks with fused experts, as transformers 5 makes")
+        raise ValueError("`model` has no MoE blocks whose experts use transformers' hook")
+    if any(PLACE in vars(module) for module in found.values()):
+        raise ValueError("`model` has had its blocks swapped already")
     return found
+
+
+def _language_stack(model: Any, hooked: dict[str, Any]) -> tuple[Any, int, dict[int, Any]]:
+    """The module that runs the language model's layers, their number, and each one's experts."""
+    text = model.config.get_text_config()
+    paths = [path for path, module in hooked.items() if module.config is text] or list(hooked)
+    places = [place for path in paths if (place := re.match(r"(.*?)\.(\d+)\..*", path))]
+    if not places:
+        raise ValueError("`model` has no list of layers with MoE blocks")
+    list_path, modules = places[0][1], dict[int, Any]()
+    for place in (it for it in places if it[1] == list_path):
+        modules.setdefault(int(place[2]), hooked[place[0]])
+    parts = list_path.split(".")
+    owners = [model.get_submodule(".".join(parts[:end])) for end in reversed(range(len(parts)))]
+    decoder = next((it for it in owners if isinstance(it, PreTrainedModel)), model)
+    return decoder, len(model.get_submodule(list_path)), modules
+
+
+def _spec_of(module: Any) -> Spec:
+    """With the model's router if we know it, since a plan needs its groups."""
+    config, experts = module.config, len(tensors_of(module)[0])
+    try:
+        return Spec.from_json(config.to_json_string(use_diff=False))
+    except ValueError:
+        for key in _TOP_K_KEYS:
+            if isinstance(top_k := getattr(config, key, None), int):
+                return Spec(experts, top_k)
+        raise
 
 
 def swap_moe_blocks(
     model: nn.Module, group: ProcessGroup | None = None, *, max_tokens: int = 2048, **options: Any
 ) -> Swapped:
-    """Makes every MoE block of a loaded model run on moeity, over the same weights.
+    """Makes the routed experts of a loaded model run on moeity, over the same weights.
 
     The model must be on its device already.
 
-    With a `group`, each process keeps only its share of the experts and has tokens of its own:
-    up to `max_tokens` a call, in as many calls as the others. `options` go to its `ExchangeSpec`.
+    With a `group`, each process keeps only its share of the experts and has tokens of its own, which
+    it sends `max_tokens` at a time. All call the model, or its `generate`, as often as the others.
+    `options` go to the `ExchangeSpec`.
     """
-    loaded: Any = model
-    blocks, layers = _find_blocks(loaded), len(loaded.base_model.layers)
-    spec = Spec.from_json(loaded.config.to_json_string(use_diff=False))
-    all_experts = [getattr(layer, name).experts for _, layer, name in blocks]
-    like = all_experts[0].down_proj
-    if any(experts.down_proj.device != like.device for experts in all_experts):
-        raise ValueError("`model` has MoE blocks on several devices; use a process for each")
+    if group is None and options:
+        raise TypeError(f"`{next(iter(options))}` needs a group")
 
+    def inspect() -> tuple[dict[str, Any], Any, int, dict[int, Any]]:
+        hooked = _hooked_modules(model)
+        decoder, layers, modules = _language_stack(model, hooked)
+        if len({tensors_of(it)[0].device for it in modules.values()}) > 1:
+            raise ValueError("`model` has MoE blocks on several devices; use a process for each")
+        if any(it._is_expert_parallel for it in modules.values()):
+            raise ValueError("`model` uses transformers' own expert parallelism")
+        # Whatever cannot run is refused before the model is changed.
+        for module in hooked.values():
+            block_of(module).experts(tensors_of(module), decoder.dtype)
+        return hooked, decoder, layers, modules
+
+    hooked, decoder, layers, modules = inspect() if group is None else _together(inspect, group)
+    first = next(iter(modules.values()))
+    spec = _spec_of(first)
     if group is None:
-        if options:
-            raise TypeError(f"`{next(iter(options))}` needs a group")
-        swapped = Swapped(
-            layer=Layer(spec, max_tokens=max_tokens),
-            recorder=Recorder(spec, layers, device=like.device),
-        )
+        recorder = Recorder(spec, layers, device=tensors_of(first)[0].device)
+        swapped = Swapped(layer=Layer(spec, max_tokens=max_tokens), recorder=recorder)
+        stack = Stack(swapped, list(modules))
     else:
-        if group.size() > spec.experts:
-            raise ValueError(f"`group` has {group.size()} ranks for {spec.experts} experts")
-        sizes = ExchangeSpec(spec, group.size(), max_tokens, like.shape[1], like.dtype, **options)
-        exchange, own = connect(sizes, group, like.device), sizes.experts_of(group.rank())
-        swapped = Swapped(
-            layer=Layer.parallel(exchange), recorder=Recorder.for_exchange(exchange, layers)
-        )
-        for weights in (it for experts in all_experts for it in experts.parameters()):
-            weights.data = weights.data[own.start : own.stop].clone()
+        stack = ParallelStack(modules, layers, spec, decoder.dtype, group, max_tokens, options)
+        stack.shard(model, group)
 
-    def swap() -> None:
-        first = None
-        for number, layer, name in blocks:
-            block = _Block(getattr(layer, name), number, swapped, first)
-            block._bind()
-            layer.add_module(name, block)
-            first = first or block
-
-    if group is None:
-        swap()
-    else:
-        # No rank may begin a step while another still allocates, which can wait for its card.
-        _together(swap, group)
-    return swapped
+    for module in hooked.values():
+        module.config._experts_implementation = NAME
+    for number, module in modules.items():
+        setattr(module, PLACE, (stack, number))
+    stack.watch(decoder)
+    return stack.swapped

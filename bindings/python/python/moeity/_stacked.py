@@ -1,0 +1,109 @@
+"""Running experts on stacked PyTorch weights that may be replaced between calls."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from threading import RLock
+from typing import NamedTuple
+from weakref import WeakSet
+
+import torch
+from torch import Tensor
+
+from ._native import GatedMlp, Layer, Spec
+
+_PRECISIONS = {torch.bfloat16: "bf16", torch.float16: "f16"}
+
+
+class Form(NamedTuple):
+    """What the weights do not say of themselves."""
+
+    gate: str = "first_half"
+    activation: str = "silu"
+    constants: tuple[float, ...] = ()
+    is_transposed: bool = False
+    block: tuple[int, ...] = ()
+    """The rows and columns of an FP8 scale. Without them, the scales divide each matrix evenly."""
+
+
+def is_quantized(values: Tensor) -> bool:
+    return values.element_size() == 1
+
+
+def refuse_gradients(*tensors: Tensor) -> None:
+    if torch.is_grad_enabled() and any(it.requires_grad for it in tensors):
+        raise RuntimeError(
+            "an input or a weight needs gradients, but moeity is for inference: "
+            "use torch.inference_mode()"
+        )
+
+
+def _even_block(values: Tensor, scales: Tensor) -> list[int]:
+    return [-(-values.shape[axis] // max(scales.shape[axis], 1)) for axis in (-2, -1)]
+
+
+def borrow(
+    tensors: Sequence[Tensor], form: Form, dtype: torch.dtype, sibling: GatedMlp | None = None
+) -> GatedMlp:
+    """Experts for rows of `dtype`.
+
+    `tensors` are in pairs, for the first product and the second: the values, their scales if they
+    are quantised, and perhaps the biases.
+    """
+    values, rest = tensors[:2], tensors[2:]
+    scales, blocks, stored = None, None, "transposed" if form.is_transposed else "float"
+    if is_quantized(values[0]):
+        if form.is_transposed or not rest:
+            raise ValueError("quantised weights need scales, and cannot be transposed")
+        scales, rest = (
+            [it.view(torch.uint8) if is_quantized(it) else it for it in rest[:2]],
+            rest[2:],
+        )
+        if values[0].is_floating_point():
+            pairs = zip(values, scales, strict=True)
+            stored, blocks = "fp8", [form.block or _even_block(*pair) for pair in pairs]
+        else:
+            stored, values = "mxfp4", [it.view(torch.uint8).flatten(2) for it in values]
+    precision = _PRECISIONS.get(dtype, "f32")
+    computed = form.activation, form.constants, precision
+    return GatedMlp._stacked(
+        values, scales, rest or None, form.gate, stored, blocks, *computed, sibling
+    )
+
+
+class Workspace:
+    """The scratch of blocks that take turns. Its users hold `lock`."""
+
+    def __init__(self) -> None:
+        self.lock = RLock()
+        self.bindings: WeakSet[Binding] = WeakSet()
+        self._layers: dict[tuple[object, ...], Layer] = {}
+
+    def layer(self, experts: int, hidden: Tensor, ids: Tensor) -> Layer:
+        top_k = ids.shape[-1]
+        key = experts, top_k, hidden.device, hidden.dtype, hidden.shape[-1]
+        if key not in self._layers:
+            self._layers[key] = Layer(Spec(experts, top_k))
+        return self._layers[key]
+
+
+class Binding:
+    """One block's `GatedMlp`, which is made again when its tensors are others."""
+
+    def __init__(self, workspace: Workspace) -> None:
+        self.workspace = workspace
+        self._aliases: list[Tensor] = []
+        self._key: object = None
+
+    def over(self, tensors: Sequence[Tensor], form: Form, dtype: torch.dtype) -> GatedMlp:
+        key = form, dtype, [(it.dtype, it.device) for it in tensors]
+        if key == self._key and all(map(Tensor.is_set_to, tensors, self._aliases)):
+            return self._mlp
+        # An alias keeps the memory but not the tensor, whose end can then be seen.
+        aliases, device = [it.data for it in tensors], tensors[0].device
+        others = (it for it in self.workspace.bindings if it._aliases[0].device == device)
+        sibling = next((it._mlp for it in others), None)
+        self._mlp: GatedMlp = borrow(aliases, form, dtype, sibling)
+        self._aliases, self._key = aliases, key
+        self.workspace.bindings.add(self)
+        return self._mlp

@@ -1,0 +1,151 @@
+"""A stack whose experts are spread over the ranks of a process group."""
+
+from __future__ import annotations
+
+from functools import partial, update_wrapper
+from typing import Any
+from weakref import ref
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from .._native import ExchangeSpec, Layer, Recorder, Replicas, Spec
+from .._stacked import is_quantized
+from ..distributed import _together, connect
+from .hook import NAME, block_of, tensors_of
+from .passes import Kind
+from .stack import Routes, Stack, Swapped
+
+
+def by_expert(module: Any) -> list[Tensor]:
+    """The module's parameters whose first dimension is its experts. Some norms' weights are."""
+    experts = len(tensors_of(module)[0])
+    direct = {id(it) for it in module.parameters(recurse=False)}
+    ours = (it for it in module.parameters() if it.dim() > (0 if id(it) in direct else 1))
+    return [it for it in ours if len(it) == experts]
+
+
+def _refuse_saving(*_: object, **__: object) -> None:
+    raise RuntimeError(
+        "this process has only its share of the experts; save the model before swap_moe_blocks"
+    )
+
+
+class ParallelStack(Stack):
+    """Every rank must make as many exchanges as the others, so they agree on that in each pass."""
+
+    def __init__(
+        self,
+        modules: dict[int, Any],
+        layers: int,
+        spec: Spec,
+        dtype: torch.dtype,
+        group: dist.ProcessGroup,
+        max_tokens: int,
+        options: dict[str, Any],
+    ) -> None:
+        """Connects the ranks, and leaves the model as it is."""
+        if group.size() > spec.experts:
+            raise ValueError(f"`group` has {group.size()} ranks for {spec.experts} experts")
+        if options.get("expert_slots") is not None:
+            raise ValueError("`expert_slots` is not supported for a transformers model")
+        first = next(iter(modules.values()))
+        down = tensors_of(first)[1]
+        width = down.shape[2 if first.is_transposed else 1]
+        dtype = dtype if is_quantized(down) else down.dtype
+        self.sizes = ExchangeSpec(spec, group.size(), max_tokens, width, dtype, **options)
+        self.exchange = connect(self.sizes, group, down.device)
+        layer, recorder = (
+            Layer.parallel(self.exchange),
+            Recorder.for_exchange(self.exchange, layers),
+        )
+        super().__init__(Swapped(layer=layer, recorder=recorder), list(modules))
+        self.modules, self.max_tokens = modules, max_tokens
+        self.replicas: Replicas | None = None
+        # A group that outlives `destroy_process_group` can abort the process at its exit.
+        self.group = ref(group)
+        self._no_tokens = (
+            down.new_empty(0, width, dtype=dtype),
+            down.new_empty(0, spec.top_k, dtype=torch.int64),
+            down.new_empty(0, spec.top_k, dtype=torch.float32),
+        )
+        self._exchanges, self._last_pass, self._is_serving = 1, list(modules), False
+
+    def shard(self, model: Any, group: dist.ProcessGroup) -> None:
+        """Drops the other ranks' experts from `model`."""
+
+        def keep_own() -> None:
+            own = self.sizes.experts_of(group.rank())
+            for module in self.modules.values():
+                for weights in by_expert(module):
+                    weights.data = weights.data[own.start : own.stop].clone()
+                block_of(module).experts(tensors_of(module), self._no_tokens[0].dtype)
+
+        for part in model.modules():
+            if isinstance(part, PreTrainedModel):
+                vars(part)["save_pretrained"] = _refuse_saving
+                if generate := getattr(part, "generate", None):
+                    vars(part)["generate"] = update_wrapper(
+                        partial(self._serving, generate), generate
+                    )
+        # No rank may begin a step while another still allocates, which can wait for its card.
+        _together(keep_own, group)
+
+    def _begin_pass(self, decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if self.modules[self.numbers[0]].config._experts_implementation != NAME:
+            raise RuntimeError(f"the experts are spread over ranks, so only {NAME!r} can run them")
+        super()._begin_pass(decoder, args, kwargs)
+
+    def _agree(self, exchanges: int, kind: Kind) -> tuple[int, Kind]:
+        """The most exchanges that any rank needs for a block, and the kind of their pass."""
+        group, device = self.group(), self._no_tokens[0].device
+        if group is None or (device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
+            return min(exchanges, 1), kind
+        kinds: list[Kind] = [None, "decode", "prefill"]
+        place = "cpu" if "gloo" in dist.get_backend(group) else device
+        needs = torch.tensor([exchanges, kinds.index(kind)], device=place)
+        dist.all_reduce(needs, dist.ReduceOp.MAX, group)
+        return int(needs[0]), kinds[int(needs[1])]
+
+    def _serving(self, generate: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Generates, and then runs this rank's experts for the others until all have finished."""
+        output = generate(*args, **kwargs)
+        self._is_serving = True
+        try:
+            while True:
+                self._exchanges, self.current.kind = self._agree(0, None)
+                if self._exchanges == 0:
+                    return output
+                with torch.no_grad():
+                    for number in self._last_pass:
+                        self.modules[number](*self._no_tokens)
+        finally:
+            self._is_serving = False
+            self.current.end()
+
+    def _run(self, number: int, hidden: Tensor, routes: Routes, experts: Any, kind: Kind) -> Any:
+        tokens, most, swapped = len(hidden), self.max_tokens, self.swapped
+        if not self._is_serving:
+            if number == self.numbers[0]:
+                self._exchanges, _ = self._agree(max(-(-tokens // most), 1), kind)
+                self._last_pass = []
+            self._last_pass.append(number)
+        if tokens > most * self._exchanges:
+            self.exchange.abandon()
+            raise ValueError(f"a block has {tokens} tokens: give swap_moe_blocks more `max_tokens`")
+        output = torch.empty_like(hidden)
+        for index in range(self._exchanges):
+            part = slice(index * most, (index + 1) * most)
+            swapped.layer.forward(
+                hidden[part],
+                (routes[0][part], routes[1][part]),
+                experts,
+                replicas=self.replicas,
+                layer=number,
+                record=swapped.recorder.layer(number, kind, same_pass=index > 0),
+                profiler=swapped.profiler,
+                out=output[part],
+            )
+        return output

@@ -1,0 +1,82 @@
+"""The swapped blocks of one stack of layers, which share a layer, a recorder and a profiler."""
+
+from __future__ import annotations
+
+import inspect
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._native import Layer, Profiler, Recorder
+from .passes import Kind, Pass
+
+Routes = tuple[Tensor, Tensor]
+
+
+@dataclass(kw_only=True)
+class Swapped:
+    """What a model's blocks share. The recorder is stopped until it is started."""
+
+    layer: Layer
+    recorder: Recorder
+    profiler: Profiler | None = None
+    """Set it to time each block's stages, with a step for each forward pass."""
+
+
+class Stack:
+    """Runs the blocks of the layers with these `numbers` on one device."""
+
+    def __init__(self, swapped: Swapped, numbers: list[int]) -> None:
+        self.swapped, self.numbers, self.current = swapped, numbers, Pass()
+        self._step, self._is_step_of_blocks = ExitStack(), False
+
+    def __deepcopy__(self, memo: object) -> Stack:
+        """A copy of the model has weights of its own, and shares the rest."""
+        return self
+
+    def watch(self, decoder: Any) -> None:
+        """Follows the passes of the module that runs the layers."""
+        self._positional = tuple(inspect.signature(decoder.forward).parameters)
+        decoder.register_forward_pre_hook(self._begin_pass, with_kwargs=True)
+        decoder.register_forward_hook(self._end_pass, always_call=True)
+
+    def _begin_pass(self, decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.current.begin({**dict(zip(self._positional, args, strict=False)), **kwargs})
+        if not torch.compiler.is_compiling():
+            self._begin_step(self.current.kind)
+
+    def _end_pass(self, *_: object) -> None:
+        self.current.end()
+        if not torch.compiler.is_compiling():
+            self._step.close()
+
+    def _begin_step(self, kind: Kind) -> bool:
+        """Begins one of the profiler's, unless the caller has."""
+        profiler = self.swapped.profiler
+        if profiler is None or profiler._is_in_step():
+            return False
+        self._step.enter_context(profiler.step(kind))
+        return True
+
+    def forward(self, number: int, hidden: Tensor, routes: Routes, experts: Any, kind: Kind) -> Any:
+        # A compiled pass calls nothing of ours but its blocks, so they begin and end its step.
+        if number == self.numbers[0]:
+            self._is_step_of_blocks = self._begin_step(kind)
+        is_last = True
+        try:
+            output = self._run(number, hidden, routes, experts, kind)
+            is_last = number == self.numbers[-1]
+            return output
+        finally:
+            if is_last and self._is_step_of_blocks:
+                self._step.close()
+
+    def _run(self, number: int, hidden: Tensor, routes: Routes, experts: Any, kind: Kind) -> Any:
+        swapped = self.swapped
+        record = swapped.recorder.layer(number, kind)
+        return swapped.layer.forward(
+            hidden, routes, experts, layer=number, record=record, profiler=swapped.profiler
+        )
