@@ -7,6 +7,8 @@ recorder, a profiler and expert parallelism.
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
+from os import PathLike
 from typing import Any
 
 from torch import nn
@@ -17,12 +19,14 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from ._native import Layer, Recorder, Spec
 from ._transformers.hook import NAME, PLACE, block_of, experts_forward, tensors_of
+from ._transformers.loading import reading_shares
 from ._transformers.parallel import ParallelStack
 from ._transformers.quantized import keeping_experts
+from ._transformers.shares import Share, count_experts, first_experts, keep_share
 from ._transformers.stack import Stack, Swapped
 from .distributed import _together
 
-__all__ = ["MODEL_TYPES", "Swapped", "swap_moe_blocks"]
+__all__ = ["MODEL_TYPES", "Swapped", "load_parallel", "swap_moe_blocks"]
 
 _FAMILIES = """
     afmoe aria axk1 axk2 bailing_hybrid beam cohere2_moe deepseek_ocr2 deepseek_v2 deepseek_v3
@@ -73,7 +77,7 @@ def _language_stack(model: Any, hooked: dict[str, Any]) -> tuple[Any, int, dict[
 
 def _spec_of(module: Any) -> Spec:
     """With the model's router if we know it, since a plan needs its groups."""
-    config, experts = module.config, len(tensors_of(module)[0])
+    config, experts = module.config, count_experts(module)
     try:
         return Spec.from_json(config.to_json_string(use_diff=False))
     except ValueError:
@@ -92,7 +96,8 @@ def swap_moe_blocks(
 
     With a `group`, each process keeps only its share of the experts and has tokens of its own, which
     it sends `max_tokens` at a time. All call the model, or its `generate`, as often as the others.
-    `options` go to the `ExchangeSpec`.
+    `options` go to the `ExchangeSpec`. With `expert_slots` among them, the ranks together have room
+    for that many experts in each layer, and can `rebalance`.
     """
     if group is None and options:
         raise TypeError(f"`{next(iter(options))}` needs a group")
@@ -126,3 +131,36 @@ def swap_moe_blocks(
         setattr(module, PLACE, (stack, number))
     stack.watch(decoder)
     return stack.swapped
+
+
+def load_parallel(
+    model_class: Any,
+    name: str | PathLike[str],
+    group: ProcessGroup,
+    *,
+    expert_slots: int | None = None,
+    max_tokens: int = 2048,
+    exchange: Mapping[str, Any] | None = None,
+    **arguments: Any,
+) -> tuple[Any, Swapped]:
+    """Loads a model and swaps its blocks for `group`, but reads only this rank's experts.
+
+    `arguments` go to `model_class.from_pretrained`, and those in `exchange` to the `ExchangeSpec`.
+    """
+    options = {"expert_slots": expert_slots, **(exchange or {})}
+
+    def cut(model: Any) -> dict[str, Share]:
+        hooked, shares = _hooked_modules(model), dict[str, Share]()
+        ours = _language_stack(model, hooked)[2].values()
+        for path, module in (it for it in hooked.items() if it[1] in ours):
+            ids = first_experts(count_experts(module), group.size(), options["expert_slots"])
+            share = keep_share(module, ids[group.rank()])
+            shares |= {f"{path}.{name}": share for name in share.names}
+        return shares
+
+    def load() -> Any:
+        with reading_shares(cut):
+            return model_class.from_pretrained(name, experts_implementation=NAME, **arguments)
+
+    model = _together(load, group)
+    return model, swap_moe_blocks(model, group, max_tokens=max_tokens, **options)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import partial, update_wrapper
+from numbers import Integral
 from typing import Any
 from weakref import ref
 
@@ -11,20 +12,15 @@ import torch.distributed as dist
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from .._native import ExchangeSpec, Layer, Recorder, Replicas, Spec
+from .._native import ExchangeSpec, Layer, Placement, Rebalanced, Recorder, Replicas, Spec
 from .._stacked import is_quantized
-from ..distributed import _together, connect
+from ..distributed import _together, connect, rebalance
 from .hook import NAME, block_of, tensors_of
 from .passes import Kind
+from .shares import first_experts, keep_share, slot_weights
 from .stack import Routes, Stack, Swapped
 
-
-def by_expert(module: Any) -> list[Tensor]:
-    """The module's parameters whose first dimension is its experts. Some norms' weights are."""
-    experts = len(tensors_of(module)[0])
-    direct = {id(it) for it in module.parameters(recurse=False)}
-    ours = (it for it in module.parameters() if it.dim() > (0 if id(it) in direct else 1))
-    return [it for it in ours if len(it) == experts]
+_NO_BUDGET = 2**62
 
 
 def _refuse_saving(*_: object, **__: object) -> None:
@@ -47,10 +43,8 @@ class ParallelStack(Stack):
         options: dict[str, Any],
     ) -> None:
         """Connects the ranks, and leaves the model as it is."""
-        if group.size() > spec.experts:
-            raise ValueError(f"`group` has {group.size()} ranks for {spec.experts} experts")
-        if options.get("expert_slots") is not None:
-            raise ValueError("`expert_slots` is not supported for a transformers model")
+        ranks, slots = group.size(), options.get("expert_slots")
+        self._first_experts = _together(lambda: first_experts(spec.experts, ranks, slots), group)
         first = next(iter(modules.values()))
         down = tensors_of(first)[1]
         width = down.shape[2 if first.is_transposed else 1]
@@ -64,6 +58,12 @@ class ParallelStack(Stack):
         super().__init__(Swapped(layer=layer, recorder=recorder), list(modules))
         self.modules, self.max_tokens = modules, max_tokens
         self.replicas: Replicas | None = None
+        if slots is not None:
+            row = [expert for ids in self._first_experts for expert in ids]
+            placement = Placement([row] * layers, spec.experts, ranks)
+            self.replicas = Replicas(placement, group.rank(), down.device)
+            self.swapped._rebalance = self._request_rebalance
+            recorder.start()
         # A group that outlives `destroy_process_group` can abort the process at its exit.
         self.group = ref(group)
         self._no_tokens = (
@@ -73,14 +73,17 @@ class ParallelStack(Stack):
         )
         self._exchanges, self._last_pass, self._is_serving = 1, list(modules), False
 
+    def __deepcopy__(self, memo: object) -> Stack:
+        if self.replicas is not None:
+            raise RuntimeError("a copy's weights would not follow a rebalance; load another model")
+        return self
+
     def shard(self, model: Any, group: dist.ProcessGroup) -> None:
         """Drops the other ranks' experts from `model`."""
 
         def keep_own() -> None:
-            own = self.sizes.experts_of(group.rank())
             for module in self.modules.values():
-                for weights in by_expert(module):
-                    weights.data = weights.data[own.start : own.stop].clone()
+                keep_share(module, self._first_experts[group.rank()])
                 block_of(module).experts(tensors_of(module), self._no_tokens[0].dtype)
 
         for part in model.modules():
@@ -104,10 +107,42 @@ class ParallelStack(Stack):
         if group is None or (device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
             return min(exchanges, 1), kind
         kinds: list[Kind] = [None, "decode", "prefill"]
-        place = "cpu" if "gloo" in dist.get_backend(group) else device
-        needs = torch.tensor([exchanges, kinds.index(kind)], device=place)
+        while True:
+            most, index, rebalanced = self._meet(group, exchanges, kinds.index(kind), None)
+            if rebalanced is None:
+                return most, kinds[index]
+
+    def _meet(
+        self, group: dist.ProcessGroup, exchanges: int, kind: int, budget: int | None
+    ) -> tuple[int, int, Rebalanced | None]:
+        """The ranks' largest `exchanges` and `kind`. If any has a `budget`, all rebalance.
+
+        So a rank that begins a pass, or has finished generating, joins another's rebalance.
+        """
+        place = "cpu" if "gloo" in dist.get_backend(group) else self._no_tokens[0].device
+        ours = [exchanges, kind, budget is not None, -(_NO_BUDGET if budget is None else budget)]
+        needs = torch.tensor(ours, device=place)
         dist.all_reduce(needs, dist.ReduceOp.MAX, group)
-        return int(needs[0]), kinds[int(needs[1])]
+        exchanges, kind, is_asked, negated = needs.tolist()
+        if not is_asked or self.replicas is None:
+            return exchanges, kind, None
+        if negated > 0:
+            raise ValueError("a rank's `max_moves` is negative or not an integer")
+        layers = range(max(self.modules) + 1)
+        weights = [slot_weights(self.modules[it]) if it in self.modules else [] for it in layers]
+        moves = None if -negated == _NO_BUDGET else -negated
+        done = rebalance(self.swapped.recorder, self.replicas, weights, group, max_moves=moves)
+        return exchanges, kind, done
+
+    def _request_rebalance(self, max_moves: int | None) -> Rebalanced:
+        if (group := self.group()) is None:
+            raise RuntimeError("the model's process group has been destroyed")
+        # A bad budget goes to the other ranks too, so that none is left waiting.
+        budget = _NO_BUDGET if max_moves is None else max_moves
+        budget = max(-1, min(int(budget), _NO_BUDGET)) if isinstance(budget, Integral) else -1
+        done = self._meet(group, 0, 0, budget)[2]
+        assert done is not None
+        return done
 
     def _serving(self, generate: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Generates, and then runs this rank's experts for the others until all have finished."""

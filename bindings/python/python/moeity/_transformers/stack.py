@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._native import Layer, Profiler, Recorder
+from .._native import Layer, Profiler, Rebalanced, Recorder
 from .passes import Kind, Pass
 
 Routes = tuple[Tensor, Tensor]
@@ -18,12 +19,25 @@ Routes = tuple[Tensor, Tensor]
 
 @dataclass(kw_only=True)
 class Swapped:
-    """What a model's blocks share. The recorder is stopped until it is started."""
+    """What a model's blocks share. The recorder starts stopped, unless there are `expert_slots`."""
 
     layer: Layer
     recorder: Recorder
     profiler: Profiler | None = None
     """Set it to time each block's stages, with a step for each forward pass."""
+    _rebalance: Callable[[int | None], Rebalanced] | None = field(
+        default=None, init=False, repr=False
+    )
+
+    def rebalance(self, max_moves: int | None = None) -> Rebalanced:
+        """Replans for the load since the last call, and moves at most `max_moves` experts.
+
+        Every rank calls it between two forward passes. While the ranks generate, one rank's call is
+        enough: the others join it.
+        """
+        if self._rebalance is None:
+            raise ValueError("rebalancing needs a model set up with a group and `expert_slots`")
+        return self._rebalance(max_moves)
 
 
 class Stack:
