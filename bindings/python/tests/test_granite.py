@@ -28,6 +28,23 @@ def test_greedy_tokens_are_transformers_own(granite):
         assert found[0].tolist() == case["prompt_ids"] + case["continuation_ids"]
 
 
+@pytest.mark.parametrize("is_compiled", [False, True], ids=["eager", "compiled"])
+def test_greedy_tokens_through_the_hook_are_transformers_own(is_compiled):
+    model = AutoModelForCausalLM.from_pretrained(
+        GREEDY["model"], dtype=torch.float32, experts_implementation="moeity"
+    )
+    options = {"max_new_tokens": 24, "do_sample": False}
+    if is_compiled:
+        model.forward = torch.compile(model.forward, fullgraph=True, dynamic=True)
+        options |= {"cache_implementation": "static", "max_cache_len": 128}
+    for case in GREEDY["cases"]:
+        found = model.generate(torch.tensor([case["prompt_ids"]]), **options)
+        assert found[0].tolist() == case["prompt_ids"] + case["continuation_ids"]
+    # transformers' own experts would give a gradient.
+    with pytest.raises(RuntimeError, match="moeity is for inference"):
+        model.model(found[:, :1])
+
+
 def test_a_plan_from_one_text_lowers_the_imbalance_on_another(granite, tmp_path):
     (model, swapped), tokenizer = granite, AutoTokenizer.from_pretrained(GREEDY["model"])
 

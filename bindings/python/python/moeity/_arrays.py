@@ -47,7 +47,7 @@ def is_tensor(value: object) -> bool:
 
 
 def torch_entries() -> tuple[object, ...]:
-    """What the native half calls by itself for plain tensors, which spares it `borrow` and `empty`."""
+    """What the native half calls for plain tensors, in place of `borrow` and `empty`."""
     import torch
     from torch.utils.dlpack import to_dlpack
 

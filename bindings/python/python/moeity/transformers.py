@@ -90,9 +90,9 @@ def swap_moe_blocks(
 
     The model must be on its device already.
 
-    With a `group`, each process keeps only its share of the experts and has tokens of its own, which
-    it sends `max_tokens` at a time. All call the model, or its `generate`, as often as the others.
-    `options` go to the `ExchangeSpec`.
+    With a `group`, each process keeps only its share of the experts and has tokens of its own,
+    which it sends `max_tokens` at a time. Each calls the model, or its `generate`, as often as the
+    others. `options` go to the `ExchangeSpec`.
     """
     if group is None and options:
         raise TypeError(f"`{next(iter(options))}` needs a group")

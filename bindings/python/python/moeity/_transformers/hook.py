@@ -103,7 +103,8 @@ def _run_block(
 
 torch.library.define(
     "moeity::_block",
-    "(Tensor hidden, Tensor ids, Tensor weights, Tensor[] tensors, int handle, str? kind) -> Tensor",
+    "(Tensor hidden, Tensor ids, Tensor weights, Tensor[] tensors, int handle, str? kind)"
+    " -> Tensor",
 )
 torch.library.impl("moeity::_block", "default", _run_block)
 torch.library.register_fake("moeity::_block", lambda hidden, *_: hidden.new_empty(hidden.shape))
