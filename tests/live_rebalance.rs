@@ -1,6 +1,5 @@
 //! `rebalance` between threads, over weights whose bytes say which expert they are.
 
-use std::sync::mpsc::channel;
 use std::time::Duration;
 
 use moeity::backend::Cpu;
@@ -101,23 +100,11 @@ fn together<T: Send>(
     ranks: &mut [Rank],
     work: impl Fn(&mut Rank, AllToAll<'_>) -> T + Sync,
 ) -> Vec<T> {
-    let mut ends: Vec<_> = (0..RANKS).map(|_| (Vec::new(), Vec::new())).collect();
-    for pair in 0..RANKS * RANKS {
-        let (sender, receiver) = channel();
-        ends[pair / RANKS].0.push(sender);
-        ends[pair % RANKS].1.push(receiver);
-    }
     std::thread::scope(|scope| {
         let (work, mut threads) = (&work, Vec::new());
-        for (rank, (to, from)) in ranks.iter_mut().zip(ends) {
-            let mut all_to_all = move |ours: Messages| {
-                to.iter().zip(ours).for_each(|(peer, message)| _ = peer.send(message));
-                let receive = |peer: usize| {
-                    let message = from[peer].recv_timeout(Duration::from_secs(60));
-                    message.map_err(|_| Error::PeerLost { peer, phase: Phase::Counts })
-                };
-                (0..RANKS).map(receive).collect()
-            };
+        for (rank, group) in ranks.iter_mut().zip(moeity_conformance::channel_group(RANKS)) {
+            let (stream, deadline) = (rank.stream.clone(), Duration::from_secs(60));
+            let mut all_to_all = move |ours: Messages| group.all_to_all(&stream, &ours, deadline);
             threads.push(scope.spawn(move || work(rank, &mut all_to_all)));
         }
         threads.into_iter().map(|thread| thread.join().unwrap()).collect()

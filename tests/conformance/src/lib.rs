@@ -44,4 +44,5 @@ pub use case::{Case, Failure, Verdict};
 pub use cases::formats::sample_outputs;
 pub use cases::{cases, large_cases};
 pub use patience::patiently;
+pub use ranks::channels::group as channel_group;
 pub use target::{Options, Target};

@@ -10,6 +10,7 @@ struct Channels {
     from: Vec<Receiver<Vec<u8>>>,
 }
 
+/// A communicator for each of `ranks` threads.
 pub fn group(ranks: usize) -> Vec<Communicator> {
     let mut all: Vec<_> =
         (0..ranks).map(|_| Channels { to: Vec::new(), from: Vec::new() }).collect();
