@@ -52,10 +52,10 @@ def mxfp4(name, weight):
 
 
 FP8 = {"quant_method": "fp8", "weight_block_size": [BLOCK, BLOCK]}
-EXPERTS = [f"model.layers.{layer}.mlp.experts" for layer in range(2)]
+FLOATS = ["lm_head", *(f"model.layers.{layer}.mlp.experts" for layer in range(2))]
 CASES = {
     "fp8": ("mixtral", fp8, FP8, 1),
-    "float_experts": ("mixtral", fp8_but_for_experts, FP8 | {"modules_to_not_convert": EXPERTS}, 4),
+    "float_experts": ("mixtral", fp8_but_for_experts, FP8 | {"modules_to_not_convert": FLOATS}, 4),
     "mxfp4": ("gpt_oss", mxfp4, {"quant_method": "mxfp4"}, 0.5),
 }
 

@@ -166,7 +166,7 @@ def test_generating_records_real_tokens_by_kind_and_profiles_each_pass(mode):
     recording, steps = swapped.recorder.snapshot(), swapped.profiler.collect().lines
     assert recording.logical[1].sum() == (19 + 2 + 2) * model.config.num_experts_per_tok
     assert [it["kind"] for it in recording.passes] == ["prefill", "decode", "decode"]
-    assert ["prefill" in line for line in steps] == [True, False, False]
+    assert ["Prefill" in line for line in steps] == [True, False, False]
     assert all("moe_experts" in line for line in steps)
 
 
@@ -209,7 +209,10 @@ def _rank(rank, store):
     )
 
     # One prompt takes three exchanges, and the other rank finishes first.
-    prompt, new_tokens = PROMPTS.repeat(1, 3)[rank : rank + 1, : (30, 4)[rank]], (2, 5)[rank]
+    prompt, new_tokens = (
+        PROMPTS.clamp(min=1).repeat(1, 3)[rank : rank + 1, : (30, 4)[rank]],
+        (2, 5)[rank],
+    )
     assert torch.equal(generate(model, prompt, new_tokens), generate(alone, prompt, new_tokens))
     rows = merged(swapped.recorder.snapshot()).traffic.sum()
     assert rows == (23 + 31 + 8) * model.config.num_experts_per_tok
@@ -249,7 +252,10 @@ def test_a_peft_model_is_swapped_with_its_adapters():
 
     def adapted():
         torch.manual_seed(0)
-        targets = {"target_modules": ["up_proj"], "target_parameters": ["experts.down_proj"]}
+        targets = {
+            "target_modules": r".*shared_expert\.up_proj",
+            "target_parameters": ["experts.down_proj"],
+        }
         config = peft.LoraConfig(init_lora_weights=False, **targets)
         return peft.get_peft_model(load("qwen2_moe"), config).eval()
 

@@ -96,7 +96,7 @@ class Binding:
         self._key: object = None
 
     def over(self, tensors: Sequence[Tensor], form: Form, dtype: torch.dtype) -> GatedMlp:
-        key = form, dtype, [(it.dtype, it.device) for it in tensors]
+        key = form, dtype, [it.dtype for it in tensors]
         if key == self._key and all(map(Tensor.is_set_to, tensors, self._aliases)):
             return self._mlp
         # An alias keeps the memory but not the tensor, whose end can then be seen.

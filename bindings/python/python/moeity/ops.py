@@ -8,10 +8,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, TypeVar
+from weakref import finalize
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from ._native import Layout, Moe, Spec
 from ._stacked import Binding, Form, Workspace, refuse_gradients
@@ -20,7 +20,8 @@ __all__: list[str] = []
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _WORKSPACE = Workspace()
-_BINDINGS: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+# By the identity of a block's `down`, for as long as that lives.
+_BINDINGS: dict[int, Binding] = {}
 
 
 def _op(name: str, fake: Callable[..., Any]) -> Callable[[_Function], _Function]:
@@ -155,10 +156,10 @@ def _experts(
     form = Form(gate, activation, tuple(constants or ()), transposed, tuple(block or ()))
     routes = ids.contiguous(), weights.float().contiguous()
     with _WORKSPACE.lock:
-        binding = _BINDINGS.get(down) or _BINDINGS.setdefault(down, Binding(_WORKSPACE))
-        mlp, layer = (
-            binding.over(tensors, form, hidden.dtype),
-            _WORKSPACE.layer(len(up), hidden, ids),
-        )
+        if (binding := _BINDINGS.get(id(down))) is None:
+            binding = _BINDINGS[id(down)] = Binding(_WORKSPACE)
+            finalize(down, _BINDINGS.pop, id(down))
+        mlp = binding.over(tensors, form, hidden.dtype)
+        layer = _WORKSPACE.layer(up.shape[0], hidden, ids)
         output: Tensor = layer.forward(hidden.contiguous(), routes, mlp)
     return output
