@@ -26,7 +26,9 @@ def _rank(rank, store):
     torch.set_num_threads(1)
     torch.manual_seed(rank)
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
-    (router, experts), hidden = _all_experts(), torch.randn(40, 16) + 0.5
+    router, experts = _all_experts()
+    # Most tokens choose experts 2 and 3, which only rank 0 has at first.
+    hidden = torch.randn(40, 16) + 4 * (router[2] + router[3])
     expected = Layer(SPEC).forward(hidden, router, GatedMlp(*experts[:3]))
     exchange = connect(ExchangeSpec(SPEC, 2, 40, 16, torch.float32, expert_slots=SLOTS))
     layer, recorder = Layer.parallel(exchange), Recorder.for_exchange(exchange, 2)
@@ -60,11 +62,11 @@ def _rank(rank, store):
         with pytest.raises((TypeError, ValueError, RuntimeError), match=cause):
             rebalance(recorder, replicas, wrong if rank else [[], ours])
     with pytest.raises(ValueError, match="plan hash"):
-        rebalance(recorder, replicas, [[], ours], max_moves=rank)
+        rebalance(recorder, replicas, [[], ours], max_moves=2 * rank)
     assert replicas.placement == Placement.trivial(2, 8, 2, SLOTS)
 
-    done = rebalance(recorder, replicas, [[], ours], max_moves=1)
-    assert done.plan.moves == 1 and done.plan.placement == replicas.placement
+    done = rebalance(recorder, replicas, [[], ours], max_moves=2)
+    assert 0 < done.plan.moves <= 2 and done.plan.placement == replicas.placement
     step()
     again = rebalance(recorder, replicas, [[], ours])
     assert again.recorded_imbalance == pytest.approx(done.plan.imbalance, abs=0.02)

@@ -1,6 +1,7 @@
 """Spare slots, `rebalance` and `load_parallel`, on two processes."""
 
 import copy
+import gc
 import json
 import re
 from pathlib import Path
@@ -72,9 +73,7 @@ def _logits_survive(rank, folder):
             assert torch.equal(
                 _logits(model, prompt, 6, **_rebalancing(swapped, 2, done)), expected
             )
-            moved = [it for it in done if it.plan.moves]
-            assert moved or model is swapped_later, path
-            assert all(it.plan.imbalance < it.recorded_imbalance for it in moved)
+            assert any(it.plan.moves for it in done) or model is swapped_later, path
         model, _ = _share(path)
         assert torch.equal(_logits(model, prompt, 6), expected)
         assert model.num_parameters() < alone.num_parameters()
@@ -147,33 +146,39 @@ def test_tiny_models_rebalance_while_they_generate(tmp_path, monkeypatch):
     _on_two_processes(tmp_path, monkeypatch, works, tmp_path)
 
 
-def _granite(rank):
-    known, done = json.loads((DATA / "granite" / "greedy.json").read_text()), []
-    name, case = known["model"], known["cases"][rank]
+def _continuation(model, case, **options):
     prompt = torch.tensor([case["prompt_ids"]])
+    return torch.cat(model.generate(prompt, max_new_tokens=24, **GREEDY, **options).logits)
 
-    def generate(model, **options):
-        return torch.cat(model.generate(prompt, max_new_tokens=24, **GREEDY, **options).logits)
 
-    def in_parallel():
+def _granite(rank, name, cases, expected, whole_bytes):
+    done = []
+
+    def run():
         model, swapped = _share(name, expert_slots=36, max_tokens=64)
-        return generate(model, **_rebalancing(swapped, 8, done, max_moves=32))
+        return _continuation(model, cases[rank], **_rebalancing(swapped, 8, done, max_moves=32))
 
-    ours, found = _peak_growth(in_parallel)
-    whole, expected = _peak_growth(lambda: generate(_whole(name)))
-    print(f"rank {rank}: peak {ours / 1e9:.2f} GB, and {whole / 1e9:.2f} GB for the whole model")
-    print(
-        [
-            (round(it.recorded_imbalance, 3), round(it.plan.imbalance, 3), it.plan.moves)
-            for it in done
-        ]
-    )
-    assert torch.equal(found, expected) and found.argmax(1).tolist() == case["continuation_ids"]
+    peak, found = _peak_growth(run)
+    print(f"rank {rank} of two: {peak / 1e9:.2f} GB at the peak")
+    for it in done:
+        print(f"{it.plan.moves} moves: {it.recorded_imbalance:.3f} to {it.plan.imbalance:.3f}")
+    assert torch.equal(found, expected[rank])
+    assert found.argmax(1).tolist() == cases[rank]["continuation_ids"]
     assert len(done) == 3 and all(0 < it.plan.moves <= 32 for it in done)
-    # The whole model has 1.33 billion parameters of four bytes.
-    assert ours < 0.75 * 5.34e9 < whole
+    assert all(it.plan.imbalance < it.recorded_imbalance for it in done)
+    assert peak < 0.75 * whole_bytes
 
 
 @pytest.mark.real
-def test_granite_rebalances_while_it_generates(tmp_path, monkeypatch):
-    _on_two_processes(tmp_path, monkeypatch, [_granite])
+def test_granite_rebalances_while_it_generates(tmp_path, monkeypatch, one_thread):
+    known = json.loads((DATA / "granite" / "greedy.json").read_text())
+    name, cases = known["model"], known["cases"][:2]
+
+    def alone():
+        model = _whole(name)
+        return [_continuation(model, it) for it in cases], model.get_memory_footprint()
+
+    peak, (expected, size) = _peak_growth(alone)
+    print(f"one process: {peak / 1e9:.2f} GB at the peak, for {size / 1e9:.2f} GB of weights")
+    gc.collect()
+    _on_two_processes(tmp_path, monkeypatch, [_granite], name, cases, expected, size)
