@@ -81,7 +81,7 @@ def _all_to_all(ours: list[bytes], group: dist.ProcessGroup | None) -> list[byte
     joined = torch.from_numpy(np.frombuffer(bytearray().join(ours), np.uint8)).to(device)
     theirs = joined.new_empty(int(received.sum()))
     dist.all_to_all_single(theirs, joined, received.tolist(), sent.tolist(), group)
-    return [message.numpy().tobytes() for message in theirs.cpu().split(received.tolist())]
+    return [message.numpy().tobytes() for message in torch.split(theirs.cpu(), received.tolist())]
 
 
 def _slot_rows(tensor: torch.Tensor, layer: int, slots: int) -> torch.Tensor:
