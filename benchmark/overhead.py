@@ -18,7 +18,7 @@ def calls() -> dict[str, Callable[[], object]]:
     hidden, logits = torch.randn(1, 16), torch.randn(1, 8)
     gate_up, down = torch.randn(8, 32, 16), torch.randn(8, 16, 16)
     moe, layer = moeity.Moe(spec), moeity.Layer(spec)
-    mlp, router = moeity.GatedMlp(*gate_up.chunk(2, 1), down), torch.randn(8, 16)
+    mlp, router = moeity.GatedMlp(gate_up[:, :16], gate_up[:, 16:], down), torch.randn(8, 16)
     routes = moe.route(logits)
     positions = moe.sort(routes[0])["positions"]
     rows, out = moe.permute(hidden, positions), torch.empty_like(hidden)

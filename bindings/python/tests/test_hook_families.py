@@ -94,6 +94,8 @@ def test_a_family_gives_the_plain_models_logits(family):
 
     expected = logits()
     model.set_experts_implementation("moeity")
+    hooked = [it for it in model.modules() if hasattr(it, "is_concatenated")]
+    assert {it.config._experts_implementation for it in hooked} == {"moeity"}
     torch.testing.assert_close(logits(), expected, rtol=1e-4, atol=1e-4)
 
     model.set_experts_implementation("eager")

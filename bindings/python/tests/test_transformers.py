@@ -229,6 +229,7 @@ def _rank(rank, store):
         model = copy.deepcopy(plain)
         swap_moe_blocks(model, dist.group.WORLD)
         assert_same_logits(model, plain)
+        assert_same_logits(torch.compile(model, fullgraph=True, backend="eager"), plain)
 
     with pytest.raises(ValueError, match="max_tokens"):
         connect(ExchangeSpec(Spec(4, 1), 2, 8 + rank, 4, torch.float32))

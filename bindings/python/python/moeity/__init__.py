@@ -1,7 +1,7 @@
 """The token path of a Mixture-of-Experts layer: routing, counting and all-to-all.
 
-It takes PyTorch tensors and NumPy arrays without copying them. `moeity.distributed` and
-`moeity.transformers` need PyTorch.
+It takes PyTorch tensors and NumPy arrays without copying them. `moeity.distributed`, `moeity.ops`
+and `moeity.transformers` need PyTorch.
 """
 
 from ._align import moe_align_block_size

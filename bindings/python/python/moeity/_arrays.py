@@ -48,11 +48,9 @@ def is_tensor(value: object) -> bool:
 
 def torch_entries() -> tuple[object, ...]:
     """What the native half calls for plain tensors, in place of `borrow` and `empty`."""
-    import torch
-    from torch.utils.dlpack import to_dlpack
-
+    torch = sys.modules["torch"]
     plain_types = torch.Tensor, torch.nn.Parameter
-    return *plain_types, to_dlpack, torch.is_grad_enabled, torch.empty_like, torch
+    return *plain_types, torch.to_dlpack, torch.is_grad_enabled, torch.empty_like, torch
 
 
 def _export(array: Array, is_on_gpu: bool) -> object:

@@ -61,7 +61,8 @@ def _rows(assignments: Any, experts: int, block: int) -> Any:
     """`Layout.rows`, for sizes that may be symbols."""
     if block < 1:
         raise ValueError(f"`block` is {block}, not a positive number")
-    return (assignments + torch.sym_min(assignments, experts) * (block - 1)) // block * block
+    in_use = torch.sym_min(assignments, experts)  # type: ignore[no-untyped-call]
+    return (assignments + in_use * (block - 1)) // block * block
 
 
 def _fake_route(logits: Tensor, top_k: int, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:

@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import nn
 from transformers.integrations.finegrained_fp8 import FP8Linear, _dequantize_fp8_weight
-from transformers.quantizers import AutoHfQuantizer, HfQuantizer
+from transformers.quantizers.auto import AutoHfQuantizer
+from transformers.quantizers.base import HfQuantizer
 from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
 from .._stacked import is_quantized
