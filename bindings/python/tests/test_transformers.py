@@ -253,11 +253,9 @@ def test_a_peft_model_is_swapped_with_its_adapters():
 
     def adapted():
         torch.manual_seed(0)
-        targets = {
-            "target_modules": r".*shared_expert\.up_proj",
-            "target_parameters": ["experts.down_proj"],
-        }
-        config = peft.LoraConfig(init_lora_weights=False, **targets)
+        # These names are of both the shared experts and the routed ones.
+        targets = ["gate_proj", "up_proj", "down_proj"]
+        config = peft.LoraConfig(init_lora_weights=False, target_modules=targets)
         return peft.get_peft_model(load("qwen2_moe"), config).eval()
 
     plain, model = adapted(), adapted()
