@@ -187,8 +187,7 @@ def test_numpy_needs_no_pytorch():
 
 
 def test_the_manuals_examples_run():
-    stages, halves = re.findall(
-        r"```python\n(.*?)```", (ROOT / "docs" / "python.md").read_text(), re.S
-    )
-    exec(stages, {})
-    exec(halves, {})
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "python.md").read_text(), re.S)
+    assert len(examples) >= 3
+    for example in examples:
+        exec(example, {})
