@@ -20,14 +20,17 @@ mod loan;
 mod payload;
 mod plan;
 mod profile;
+mod rebalance;
 mod record;
 mod recorder;
 mod recording;
 mod sharing;
 mod spec;
+mod stacked;
 mod stages;
 mod step;
 mod storage;
+mod torch;
 mod wait;
 
 #[pyo3::pymodule]
@@ -44,6 +47,7 @@ mod _native {
         layer::Layer,
         plan::{Placement, Plan, Planner, Replicas, copies},
         profile::{Profiler, Trace},
+        rebalance::{Rebalanced, rebalance},
         record::Record,
         recorder::Recorder,
         recording::Recording,

@@ -1,7 +1,7 @@
 """The token path of a Mixture-of-Experts layer: routing, counting and all-to-all.
 
-It takes PyTorch tensors and NumPy arrays without copying them. `moeity.distributed` and
-`moeity.transformers` need PyTorch.
+It takes PyTorch tensors and NumPy arrays without copying them. `moeity.distributed`, `moeity.ops`
+and `moeity.transformers` need PyTorch.
 """
 
 from ._align import moe_align_block_size
@@ -21,6 +21,7 @@ from ._native import (
     Plan,
     Planner,
     Profiler,
+    Rebalanced,
     Record,
     Recorder,
     Recording,
@@ -49,6 +50,7 @@ __all__ = [
     "Plan",
     "Planner",
     "Profiler",
+    "Rebalanced",
     "Record",
     "Recorder",
     "Recording",

@@ -29,6 +29,7 @@ __all__ = [
     "Plan",
     "Planner",
     "Profiler",
+    "Rebalanced",
     "Record",
     "Recorder",
     "Recording",
@@ -39,6 +40,7 @@ __all__ = [
     "__version__",
     "copies",
     "nccl_id",
+    "rebalance",
     "set_num_threads",
 ]
 
@@ -166,6 +168,19 @@ class GatedMlp:
         sibling: GatedMlp | None = None,
         precision: str = "f32",
     ) -> GatedMlp: ...
+    @staticmethod
+    def _stacked(
+        values: Sequence[Array],
+        scales: Sequence[Array] | None,
+        biases: Sequence[Array] | None,
+        gate: str,
+        format: str,
+        blocks: Sequence[Sequence[int]] | None,
+        activation: str,
+        constants: Sequence[float],
+        precision: str,
+        sibling: GatedMlp | None,
+    ) -> GatedMlp: ...
     def __call__(
         self,
         rows: Array,
@@ -183,7 +198,7 @@ class Layer:
     def forward(
         self,
         hidden: Array,
-        gate: Array,
+        gate: Array | tuple[Array, Array],
         experts: _Experts,
         *,
         bias: Array | None = None,
@@ -423,6 +438,21 @@ class Planner:
     def plan(self, load: Array, current: Placement | None = None) -> Plan: ...
     def imbalance(self, load: Array, placement: Placement) -> float: ...
 
+@final
+class Rebalanced:
+    @property
+    def recorded_imbalance(self) -> float: ...
+    @property
+    def plan(self) -> Plan: ...
+
+def rebalance(
+    recorder: Recorder,
+    replicas: Replicas,
+    weights: Sequence[tuple[int, Array]],
+    all_to_all: Callable[[list[bytes]], list[bytes]],
+    groups: int | None,
+    max_moves: int | None,
+) -> Rebalanced: ...
 def copies(old: Placement, new: Placement) -> list[tuple[int, int, _Place, _Place]]: ...
 
 @final
@@ -438,6 +468,7 @@ class Profiler:
     def start(self, window: str = "") -> None: ...
     def finish(self) -> None: ...
     def step(self, kind: _Kind = None) -> AbstractContextManager[None]: ...
+    def _is_in_step(self) -> bool: ...
     def span(self, tag: str, layer: int | None = None) -> AbstractContextManager[None]: ...
     def set_capturing(self, is_capturing: bool) -> None: ...
     def collect(self) -> Trace: ...

@@ -1,6 +1,6 @@
 //! Running an exchange on all its ranks, and holding it to an oracle that shares no code with it.
 
-mod channels;
+pub mod channels;
 mod layers;
 mod oracle;
 mod picture;
