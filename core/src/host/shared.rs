@@ -76,11 +76,12 @@ impl Presence {
     ///
     /// The word is still mapped.
     pub(crate) unsafe fn is_gone(self) -> bool {
+        if self.process == 0 {
+            return false;
+        }
         // SAFETY: the caller's promise, and the word is only accessed atomically.
-        let read = || {
-            unsafe { AtomicU64::from_ptr(Address(self.process).pointer()) }.load(Ordering::Relaxed)
-        };
-        let process = if self.process == 0 { 0 } else { read() };
+        let word = unsafe { AtomicU64::from_ptr(Address(self.process).pointer()) };
+        let process = word.load(Ordering::Relaxed);
         process != 0 && system::is_closed([process, self.lease[0], self.lease[1]])
     }
 }
