@@ -56,9 +56,11 @@ impl<'a> Reader<'a> {
         let experts = stacked.unstack(count).or_candle()?.drain(own).collect();
 
         let has_shared = self.unread().any(|name| name.contains("_shexp."));
-        if has_shared && matches!(activation, Activation::CappedSilu { .. }) {
-            let reason =
-                "is CappedSilu, whose shared expert has a limit of its own that is not given";
+        let has_limit =
+            matches!(activation, Activation::CappedSilu { .. } | Activation::ClampedSilu { .. });
+        if has_shared && has_limit {
+            let reason = "has a limit, but in some models the shared expert has a limit of its own \
+                          or none; leave out the `_shexp` tensors, and add its output yourself";
             return Err(invalid("activation", reason));
         }
         let shared =

@@ -337,7 +337,9 @@ fn a_missing_misshapen_or_unused_tensor_is_refused_by_name() -> Result<()> {
     ] {
         says(block(&changed(&[], &[tensor]), MlpSpec::new()), cause);
     }
-    let capped = MlpSpec::new().activation(Activation::CappedSilu { limit: 7.0 });
-    says(block(&with_every_part(), capped), "shared expert has a limit of its own");
+    for limited in [Activation::CappedSilu { limit: 7.0 }, Activation::ClampedSilu { limit: 7.0 }] {
+        let spec = MlpSpec::new().activation(limited);
+        says(block(&with_every_part(), spec), "shared expert has a limit of its own");
+    }
     Ok(())
 }
