@@ -107,11 +107,14 @@ fn an_exchange_allocates_what_its_size_says() {
             base.by_token().capacity(50),
             base.layout(Layout::masked(16)),
             fp8.layout(Layout::contiguous(128)),
+            fp8.low_latency(),
         ] {
+            let size = spec.size().unwrap();
+            let spared = if double.is_cuda { size.uncached_only_bytes } else { 0 };
             for rank in [0, 6] {
                 let before = double.census().bytes;
                 let _endpoint = Endpoint::new(&stream, &spec, rank).unwrap();
-                assert_eq!(double.census().bytes - before, spec.size().unwrap().total_bytes as u64);
+                assert_eq!(double.census().bytes - before, (size.total_bytes - spared) as u64);
             }
         }
     });
