@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -124,16 +125,29 @@ def test_sglangs_block_gives_transformers_output_over_our_exchange(tmp_path, mon
     on_ranks(2, torch.inference_mode()(work))
 
 
-@pytest.mark.parametrize("version", ["1.0.1", "1.1.0"])
 @in_own_process
-def test_nothing_changes_unasked_or_in_an_unknown_version(tmp_path, caplog, version):
+def test_nothing_changes_unasked():
     theirs = Metadata.init_by_eplb, fused.create_moe_dispatcher
-    if version != "1.0.1":
-        pretend_version(tmp_path, "sglang", version)
-        os.environ.update(MOEITY_SGLANG="1", MOEITY_SGLANG_A2A="1")
     load_plugins()
     assert (Metadata.init_by_eplb, fused.create_moe_dispatcher) == theirs
-    assert ("knows sglang 1.0.1, but found 1.1.0" in caplog.text) == (version != "1.0.1")
+
+
+@in_own_process
+def test_an_unknown_version_has_the_balancer_but_not_the_all_to_all(tmp_path, caplog, monkeypatch):
+    pretend_version(tmp_path, "sglang", "1.1.0")
+    os.environ["MOEITY_SGLANG_A2A"], theirs = "1", fused.create_moe_dispatcher
+    flags = f"{DEEPEP} --tp-size 8 --enable-eplb --ep-num-redundant-experts 8"
+    become_rank(parsed(tmp_path, flags, "MOEITY_SGLANG", num_experts=64, num_hidden_layers=8), 0)
+    assert fused.create_moe_dispatcher is theirs
+    for part in "balancer", "all-to-all is off: it":
+        assert f"{part} knows sglang 1.0.1, but found 1.1.0" in caplog.text
+
+    loader = Mock(wraps=Metadata.init_by_mapping)
+    monkeypatch.setattr(Metadata, "init_by_mapping", loader)
+    monkeypatch.setattr(torch.distributed, "get_rank", lambda: 0)
+    made = Metadata.init_by_eplb(context.process_model_config(), loads()[0][None].int())
+    assert torch.equal(made.physical_to_logical_map, loader.call_args.args[1])
+    assert made.physical_to_logical_map[0].unique().tolist() == list(range(64))
 
 
 def test_a_new_process_loads_both_parts_before_any_of_sglangs_layers():

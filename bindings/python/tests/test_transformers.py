@@ -1,7 +1,10 @@
 import copy
 import gc
 import pickle
+import subprocess
+import sys
 import weakref
+from datetime import timedelta
 
 import pytest
 import torch
@@ -10,13 +13,13 @@ import torch.distributed as dist
 # Loading a model imports this. After `init_process_group`, its default arguments would keep the
 # group for ever, and a gloo thread that outlives the interpreter now and then aborts the process.
 import torch.distributed.nn
-from conftest import DATA
-from moeity import ExchangeSpec, Profiler, Spec
+from conftest import DATA, PATIENCE
+from moeity import ExchangeSpec, PeerLostError, Profiler, Spec
 from moeity.distributed import connect, merged
 from moeity.transformers import swap_moe_blocks
 from test_hook_families import tiny_model
 from torch import nn
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, StaticCache
 from transformers.activations import ACT2FN
 
 pytestmark = pytest.mark.usefixtures("one_thread")
@@ -170,6 +173,65 @@ def test_generating_records_real_tokens_by_kind_and_profiles_each_pass(mode):
     assert all("moe_experts" in line for line in steps)
 
 
+@pytest.mark.parametrize("is_compiled", [False, True])
+@torch.no_grad()
+def test_padding_has_the_plain_logits_and_loss_but_is_no_load(is_compiled):
+    plain, model = load("mixtral"), load("mixtral")
+    recorder = swap_moe_blocks(model).recorder
+    recorder.start()
+    run = torch.compile(model, fullgraph=True, backend="aot_eager") if is_compiled else model
+    ours, theirs = (it(PROMPTS, attention_mask=MASK, labels=PROMPTS) for it in (run, plain))
+    torch.testing.assert_close(ours.logits, theirs.logits, rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(ours.loss, theirs.loss)
+    assert recorder.snapshot().logical[1].sum() == 19 * model.config.num_experts_per_tok
+
+
+@torch.no_grad()
+def test_a_mask_as_long_as_a_static_cache_is_read_from_the_caches_length():
+    plain, model = load("mixtral"), load("mixtral")
+    recorder = swap_moe_blocks(model).recorder
+    recorder.start()
+    caches = {it: StaticCache(it.config, max_cache_len=32) for it in (model, plain)}
+    for start, end in (0, 3), (3, 11), (11, 12):
+        mask = nn.functional.pad(MASK[:, :end], (0, 32 - end))
+        ours, theirs = (
+            it(PROMPTS[:, start:end], attention_mask=mask, past_key_values=cache).logits
+            for it, cache in caches.items()
+        )
+        torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
+        assert recorder.snapshot().logical[1].sum() == mask.sum() * model.config.num_experts_per_tok
+
+
+def test_a_transformers_without_the_newer_parts_swaps_and_names_what_needs_them():
+    script = """
+import sys, pytest, torch, transformers
+from transformers.integrations import finegrained_fp8
+model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype=torch.float32)
+torch.set_grad_enabled(False)
+tokens = torch.arange(8)[None]
+expected = model(tokens).logits
+vars(finegrained_fp8).pop("_dequantize_fp8_weight", None)
+for module in model.modules():
+    for name in "_is_expert_parallel", "has_post_expert_norm", "has_gate", "is_concatenated":
+        vars(module).pop(name, None)
+
+sys.modules["transformers"].__version__ = "4.57.0"
+with pytest.raises(ImportError, match="needs transformers 5.0.0 or later, but found 4.57.0"):
+    import moeity.transformers
+sys.modules["transformers"].__version__ = "5.0.0"
+from moeity.transformers import load_parallel, swap_moe_blocks
+recorder = swap_moe_blocks(model).recorder
+recorder.start()
+torch.testing.assert_close(model(tokens).logits, expected, rtol=1e-4, atol=1e-4)
+assert recorder.snapshot().logical[1].sum() == 8 * model.config.num_experts_per_tok
+with pytest.raises(ImportError, match="needs transformers 5.27.1"):
+    load_parallel(type(model), sys.argv[1], None)
+with pytest.raises(ValueError, match="needs transformers 5.27.1"):
+    swap_moe_blocks(torch.nn.Linear(1, 1))
+"""
+    subprocess.run([sys.executable, "-c", script, DATA / "checkpoints" / "mixtral"], check=True)
+
+
 @torch.no_grad()
 def test_a_step_of_the_callers_is_left_whole():
     model = load("mixtral")
@@ -216,6 +278,22 @@ def _rank(rank, store):
     assert torch.equal(generate(model, prompt, new_tokens), generate(alone, prompt, new_tokens))
     rows = merged(swapped.recorder.snapshot()).traffic.sum()
     assert rows == (23 + 31 + 8) * model.config.num_experts_per_tok
+
+    # One rank's padding takes two exchanges. The other has none, and then only serves.
+    prompt = PROMPTS.clamp(min=1).repeat(1, 2)[rank : rank + 1, :18]
+    mask = (torch.arange(18) >= (14, 0)[rank]).long()[None]
+    with torch.no_grad():
+        ours, theirs = (
+            it(prompt, attention_mask=mask).logits for it in (model, load("deepseek_v3"))
+        )
+    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
+    added = merged(swapped.recorder.snapshot()).traffic.sum() - rows
+    assert added == (4 + 18) * model.config.num_experts_per_tok
+    if rank == 0:
+        with torch.no_grad():
+            model(prompt, attention_mask=mask)
+            assert torch.equal(model(prompt, attention_mask=mask).logits, ours)
+    assert torch.equal(generate(model, prompt, 1), generate(alone, prompt, 1))
     with pytest.raises(RuntimeError, match="only its share"):
         model.save_pretrained(store.parent / "saved")
     model.set_experts_implementation("eager")
@@ -244,6 +322,27 @@ def _rank(rank, store):
 def test_two_processes_give_the_bits_of_one(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     torch.multiprocessing.spawn(_rank, [tmp_path / "store"], nprocs=2)
+
+
+@torch.no_grad()
+def _rank_that_is_late(rank, store, has_given_up):
+    torch.set_num_threads(1)
+    sizes = {"rank": rank, "world_size": 2, "timeout": timedelta(seconds=10 * PATIENCE)}
+    dist.init_process_group("gloo", init_method=f"file://{store}", **sizes)
+    model = load("mixtral")
+    swap_moe_blocks(model, dist.group.WORLD, deadline=0.5)
+    assert rank == 0 or has_given_up.wait(PATIENCE)
+    for message in "deadline of 0.5 s", "earlier pass":
+        with pytest.raises(PeerLostError, match=message):
+            model(PROMPTS)
+    has_given_up.set()
+    dist.destroy_process_group()
+
+
+def test_a_rank_that_begins_no_pass_is_lost_at_the_deadline(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    event = torch.multiprocessing.get_context("spawn").Event()
+    torch.multiprocessing.spawn(_rank_that_is_late, [tmp_path / "store", event], nprocs=2)
 
 
 @pytest.mark.real

@@ -1,6 +1,7 @@
 """The plugin inside the installed vLLM, on its CPU platform. `.ci/steps/engines` runs this."""
 
 import pickle
+import sys
 from dataclasses import asdict
 
 import pytest
@@ -124,13 +125,16 @@ def test_the_documented_flags_pass_vllms_validation_and_others_still_fail(model,
         ParallelConfig(all2all_backend="other")
 
 
+@pytest.mark.parametrize("flags", [[], ["--all2all-backend", "moeity"]])
 @in_own_process
-def test_an_unknown_version_is_named_and_left_alone(tmp_path, caplog):
+def test_an_unknown_version_has_the_policy_and_is_named_only_to_who_asks(tmp_path, caplog, flags):
     pretend_version(tmp_path, "vllm", "0.35.01")
+    sys.argv[1:], message = flags, "knows vllm 0.35.0, but found 0.35.01"
     load_general_plugins()
-    assert "knows vllm 0.35.0, but found 0.35.01" in caplog.text
-    assert "moeity" not in EPLB_POLICIES
-    with pytest.raises(ValueError, match="all2all_backend"):
+    assert (message in caplog.text) == bool(flags)
+    assert EPLB_POLICIES["moeity"].__module__ == "moeity.vllm"
+    assert ParallelConfig(eplb_config={"policy": "moeity"}).eplb_config.policy == "moeity"
+    with pytest.raises(ValueError, match=message):
         ParallelConfig(all2all_backend="moeity")
 
 

@@ -13,15 +13,23 @@ def is_set(variable: str) -> bool:
     return os.environ.get(variable, "0") not in ("", "0")
 
 
-def check_version(engine: str) -> None:
-    """Another build of the known release, such as 0.35.0+rocm or 1.0.1.post1, passes."""
+def mismatch(engine: str) -> str | None:
+    """Names both releases if they differ. Another build, as 0.35.0+rocm or 1.0.1.post1, passes."""
     try:
         found = metadata.version(engine)
     except metadata.PackageNotFoundError:
         found = "no installed version"
     is_known = re.fullmatch(re.escape(KNOWN[engine]) + r"(\.post\d+)?(\+.*)?", found)
-    if not is_known and not is_set("MOEITY_ANY_ENGINE_VERSION"):
-        raise RuntimeError(
-            f"moeity's plugin is off: it knows {engine} {KNOWN[engine]}, but found {found}. "
-            "Set MOEITY_ANY_ENGINE_VERSION=1 to try it anyway"
-        )
+    if is_known or is_set("MOEITY_ANY_ENGINE_VERSION"):
+        return None
+    return f"knows {engine} {KNOWN[engine]}, but found {found}"
+
+
+def refusal(engine: str) -> str | None:
+    """Why the all-to-all is off, if it is."""
+    if (versions := mismatch(engine)) is None:
+        return None
+    return (
+        f"moeity's all-to-all is off: it {versions}. "
+        "Set MOEITY_ANY_ENGINE_VERSION=1 to try it anyway"
+    )

@@ -6,10 +6,11 @@ MOEITY_SGLANG=1 replaces the balancer of --enable-eplb, and MOEITY_SGLANG_A2A=1 
 
 from __future__ import annotations
 
+import logging
 from typing import Any
 
 from ._arrays import Array
-from ._engines import check_version, is_set
+from ._engines import is_set, mismatch, refusal
 from ._eplb import budget, is_whole, place
 
 __all__ = ["install", "register"]
@@ -20,7 +21,9 @@ def register() -> None:
     if is_set("MOEITY_SGLANG"):
         install()
     if is_set("MOEITY_SGLANG_A2A"):
-        check_version("sglang")
+        if reason := refusal("sglang"):
+            logging.getLogger(__name__).warning("%s", reason)
+            return
         from . import _sglang_all_to_all
 
         _sglang_all_to_all.install()
@@ -31,7 +34,6 @@ def install() -> None:
 
     It plans for the dispatch algorithm in use. Elastic expert parallelism keeps SGLang's own.
     """
-    check_version("sglang")
     import torch
     from sglang.srt.eplb import eplb_algorithms
     from sglang.srt.eplb import expert_location as location
@@ -40,6 +42,8 @@ def install() -> None:
     theirs = metadata.init_by_eplb
     if theirs.__module__ == __name__:
         return
+    if versions := mismatch("sglang"):
+        logging.getLogger(__name__).warning("moeity's balancer %s, and goes on", versions)
 
     def init_by_eplb(model_config: Any, logical_count: Array, **options: Any) -> Any:
         settings, sizes = location.get_exec().moe, metadata._init_common(model_config)
@@ -66,6 +70,8 @@ def install() -> None:
         )
         # With a rank, SGLang narrows each expert's replicas to the nearest, as it does for a file.
         rank = torch.distributed.get_rank() % ranks if is_static else None
+        if versions:
+            return metadata.init_by_mapping(model_config, torch.from_numpy(table), moe_ep_rank=rank)
         # This reads each slot alone, so on the device it would wait once for each.
         experts, device = torch.from_numpy(table), location.get_device().device
         replicas = location._compute_logical_to_all_physical_map(

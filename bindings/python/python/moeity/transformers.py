@@ -13,17 +13,14 @@ from typing import Any
 
 from torch import nn
 from torch.distributed import ProcessGroup
-from transformers import PreTrainedModel, modeling_utils
-from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
-from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+from transformers import PreTrainedModel
 
 from ._native import Layer, Recorder, Spec
-from ._transformers.hook import NAME, PLACE, block_of, experts_forward, tensors_of
-from ._transformers.loading import reading_shares
+from ._transformers.hook import NAME, PLACE, block_of, tensors_of
 from ._transformers.parallel import ParallelStack
-from ._transformers.quantized import keeping_experts
 from ._transformers.shares import Share, count_experts, first_experts, keep_share
 from ._transformers.stack import Stack, Swapped
+from ._transformers.versions import register, shortfall
 from .distributed import _together
 
 __all__ = ["MODEL_TYPES", "Swapped", "load_parallel", "swap_moe_blocks"]
@@ -42,18 +39,18 @@ _FAMILIES = """
 MODEL_TYPES = tuple(_FAMILIES.split())
 """The families that are tested. Any other whose experts use transformers' hook is taken too."""
 
-ALL_EXPERTS_FUNCTIONS.register(NAME, experts_forward)
-ALL_FP8_EXPERTS_FUNCTIONS.register(NAME, experts_forward)
-# It is the only step of loading that sees both the checkpoint's format and the choice of experts.
-vars(modeling_utils)["get_hf_quantizer"] = keeping_experts(vars(modeling_utils)["get_hf_quantizer"])
+register()
 
 _TOP_K_KEYS = "num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k", "moe_top_k"
+# What the hook has set on a module since transformers 5.0.
+_MARKS = {"config", "has_bias", "is_transposed"}
 
 
 def _hooked_modules(model: Any) -> dict[str, Any]:
-    found = {path: it for path, it in model.named_modules() if "is_concatenated" in vars(it)}
+    found = {path: it for path, it in model.named_modules() if vars(it).keys() >= _MARKS}
     if not found:
-        raise ValueError("`model` has no MoE blocks whose experts use transformers' hook")
+        hint = f"; for some families that {reason}" if (reason := shortfall()) else ""
+        raise ValueError(f"`model` has no MoE blocks whose experts use transformers' hook{hint}")
     if any(PLACE in vars(module) for module in found.values()):
         raise ValueError("`model` has had its blocks swapped already")
     return found
@@ -107,7 +104,7 @@ def swap_moe_blocks(
         decoder, layers, modules = _language_stack(model, hooked)
         if len({tensors_of(it)[0].device for it in modules.values()}) > 1:
             raise ValueError("`model` has MoE blocks on several devices; use a process for each")
-        if any(it._is_expert_parallel for it in modules.values()):
+        if any(getattr(it, "_is_expert_parallel", False) for it in modules.values()):
             raise ValueError("`model` uses transformers' own expert parallelism")
         # Whatever cannot run is refused before the model is changed.
         for module in hooked.values():
@@ -147,6 +144,10 @@ def load_parallel(
 
     `arguments` go to `model_class.from_pretrained`, and those in `exchange` to the `ExchangeSpec`.
     """
+    if reason := shortfall():
+        raise ImportError(f"load_parallel {reason}; use from_pretrained and swap_moe_blocks")
+    from ._transformers.loading import reading_shares
+
     options = {"expert_slots": expert_slots, **(exchange or {})}
 
     def cut(model: Any) -> dict[str, Share]:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import logging
-from functools import wraps
+import re
+import sys
+from functools import partial, wraps
 from typing import Any, Literal, get_args
 
 from ._arrays import Array
-from ._engines import check_version
+from ._engines import refusal
 from ._eplb import budget, is_whole, place
 
 __all__ = ["MoeityEplbPolicy", "register"]
@@ -32,17 +34,20 @@ class MoeityEplbPolicy:
 
 def register() -> None:
     """vLLM calls this in each of its processes, as a plugin. It only makes the names known."""
-    try:
-        check_version("vllm")
-    except RuntimeError as error:
-        logging.getLogger(__name__).warning("%s", error)
-        return
-    try:
-        _offer_policy()
-        _offer_all_to_all()
-    except Exception:
-        # vLLM would stop, even if it was not asked to use us.
-        logging.getLogger(__name__).exception("moeity's plugin does not fit this vLLM")
+    log, reason = logging.getLogger(__name__), refusal("vllm")
+    # vLLM's parser refuses the name before any code of ours would see it.
+    if reason and re.search(rf"--all2all[-_]backend[ =]{_NAME}\b", " ".join(sys.argv)):
+        log.warning("%s", reason)
+    for offer in (
+        _offer_policy,
+        partial(_refuse_all_to_all, reason) if reason else _offer_all_to_all,
+    ):
+        try:
+            offer()
+        except Exception:
+            # vLLM would stop, even if it was not asked to use us. Another release may well differ.
+            level = logging.INFO if reason else logging.ERROR
+            log.log(level, "a part of moeity's plugin does not fit this vLLM", exc_info=True)
 
 
 def _widened(names: Any) -> Any:
@@ -53,10 +58,25 @@ def _offer_policy() -> None:
     from vllm.config import parallel
 
     # On import, this package asserts that the option lists exactly vLLM's own policies.
-    from vllm.distributed.eplb.policy import EPLB_POLICIES
+    # Without `EplbStats`, its policies have another form than ours.
+    from vllm.distributed.eplb.policy import EPLB_POLICIES, EplbStats  # noqa: F401
 
     EPLB_POLICIES[_NAME] = MoeityEplbPolicy
     parallel.EPLBPolicyOption = _widened(parallel.EPLBPolicyOption)
+
+
+def _refuse_all_to_all(reason: str) -> None:
+    from vllm.config.parallel import ParallelConfig
+
+    their_init = ParallelConfig.__init__
+
+    @wraps(their_init)
+    def init(self: Any, *arguments: Any, **options: Any) -> None:
+        if options.get("all2all_backend") == _NAME:
+            raise ValueError(reason)
+        their_init(self, *arguments, **options)
+
+    ParallelConfig.__init__ = init
 
 
 def _offer_all_to_all() -> None:

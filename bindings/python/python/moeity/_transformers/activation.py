@@ -65,8 +65,8 @@ def _candidates(module: Any, gate: str) -> Iterator[Form]:
 @torch.no_grad()
 def recognize(module: Any) -> Form:
     """The form whose activation gives the module's own values."""
-    gate = "first_half" if module.is_concatenated else "even_rows"
-    gate = gate if module.has_gate else "none"
+    gate = "first_half" if getattr(module, "is_concatenated", True) else "even_rows"
+    gate = gate if getattr(module, "has_gate", True) else "none"
     name = getattr(module, "act_fn", "_apply_gate")
     refusal = (
         f"moeity does not have the activation of {type(module).__name__} ({name}); "

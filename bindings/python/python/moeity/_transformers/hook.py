@@ -29,7 +29,7 @@ _HANDLES = count()
 
 def tensors_of(module: Any) -> list[Tensor]:
     """The module's weights as they are now, in the order that `borrow` takes."""
-    up = "gate_up_proj" if module.has_gate else "up_proj"
+    up = "gate_up_proj" if getattr(module, "has_gate", True) else "up_proj"
     if "down_proj_blocks" in module._parameters:
         names = [f"{up}_blocks", "down_proj_blocks", f"{up}_scales", "down_proj_scales"]
     elif "down_proj_scale_inv" in module._parameters and is_quantized(module.down_proj):
@@ -62,10 +62,17 @@ class Block:
         if (present := settings(module)) != self._settings:
             self._form, self._settings = recognize(module), present
         mlp = self._binding.over(tensors, self._form, dtype)
-        return partial(_normalized, module, mlp) if module.has_post_expert_norm else mlp
+        has_norm = getattr(module, "has_post_expert_norm", False)
+        return partial(_normalized, module, mlp) if has_norm else mlp
 
     def run(
-        self, hidden: Tensor, ids: Tensor, weights: Tensor, tensors: list[Tensor], kind: Any
+        self,
+        hidden: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        tensors: list[Tensor],
+        kind: Any,
+        padding: Tensor | None,
     ) -> Tensor:
         hidden, routes = hidden.contiguous(), (ids.contiguous(), weights.float().contiguous())
         workspace, place = self._binding.workspace, vars(self.module()).get(PLACE)
@@ -75,7 +82,7 @@ class Block:
                 layer = workspace.layer(tensors[0].shape[0], hidden, ids)
                 output: Tensor = layer.forward(hidden, routes, experts)
             else:
-                output = place[0].forward(place[1], hidden, routes, experts, kind)
+                output = place[0].forward(place[1], hidden, routes, experts, kind, padding)
         return output
 
 
@@ -94,17 +101,23 @@ def _handle_of(module: Any) -> int:
 
 
 def _run_block(
-    hidden: Tensor, ids: Tensor, weights: Tensor, tensors: list[Tensor], handle: int, kind: Any
+    hidden: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    tensors: list[Tensor],
+    handle: int,
+    kind: Any,
+    padding: Tensor | None = None,
 ) -> Tensor:
     if handle not in _BY_HANDLE:
         raise RuntimeError("this graph runs only while the model that it was traced from exists")
-    return _BY_HANDLE[handle].run(hidden, ids, weights, tensors, kind)
+    return _BY_HANDLE[handle].run(hidden, ids, weights, tensors, kind, padding)
 
 
 torch.library.define(
     "moeity::_block",
-    "(Tensor hidden, Tensor ids, Tensor weights, Tensor[] tensors, int handle, str? kind)"
-    " -> Tensor",
+    "(Tensor hidden, Tensor ids, Tensor weights, Tensor[] tensors, int handle, str? kind,"
+    " Tensor? padding=None) -> Tensor",
 )
 torch.library.impl("moeity::_block", "default", _run_block)
 torch.library.register_fake("moeity::_block", lambda hidden, *_: hidden.new_empty(hidden.shape))
@@ -114,15 +127,15 @@ def experts_forward(
     module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
     """Each token's weighted sum of its experts' outputs."""
-    ids, tensors, kind = top_k_index, tensors_of(module), None
+    ids, tensors, kind, padding = top_k_index, tensors_of(module), None, None
     refuse_gradients(hidden_states, top_k_weights, *tensors)
-    if module._is_expert_parallel:
+    if getattr(module, "_is_expert_parallel", False):
         # transformers' own expert parallelism marks another rank's experts so.
         ids = ids.masked_fill(ids >= module.num_experts, -1)
     if (place := module.__dict__.get(PLACE)) is not None:
-        ids, kind = place[0].current.without_padding(ids), place[0].current.kind
+        padding, kind = place[0].current.padding_of(ids), place[0].current.kind
     if torch.compiler.is_compiling():
-        arguments = hidden_states, ids, top_k_weights, tensors, _handle_of(module), kind
+        arguments = hidden_states, ids, top_k_weights, tensors, _handle_of(module), kind, padding
         output: Tensor = torch.ops.moeity._block(*arguments)
         return output
-    return block_of(module).run(hidden_states, ids, top_k_weights, tensors, kind)
+    return block_of(module).run(hidden_states, ids, top_k_weights, tensors, kind, padding)

@@ -6,15 +6,17 @@ import inspect
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._native import Layer, Profiler, Rebalanced, Recorder
-from .passes import Kind, Pass
+from .passes import Kind, Pass, rows_of
 
 Routes = tuple[Tensor, Tensor]
+Tokens = tuple[Tensor, Routes]
 
 
 @dataclass(kw_only=True)
@@ -75,22 +77,44 @@ class Stack:
         self._step.enter_context(profiler.step(kind))
         return True
 
-    def forward(self, number: int, hidden: Tensor, routes: Routes, experts: Any, kind: Kind) -> Any:
+    def forward(
+        self,
+        number: int,
+        hidden: Tensor,
+        routes: Routes,
+        experts: Any,
+        kind: Kind,
+        padding: Tensor | None,
+    ) -> Tensor:
         # A compiled pass calls nothing of ours but its blocks, so they begin and end its step.
         if number == self.numbers[0]:
             self._is_step_of_blocks = self._begin_step(kind)
+            self.current.padded_rows = rows_of(padding)
         is_last = True
         try:
-            output = self._run(number, hidden, routes, experts, kind)
+            rows = None if padding is None else self.current.padded_rows
+            padded = None
+            if rows is not None:
+                # Padding is no load, so it has a call of its own. An id of -1 is left out.
+                rows = rows.to(hidden.device)
+                padded = hidden[rows], (routes[0][rows], routes[1][rows])
+                routes = routes[0].index_fill(0, rows, -1), routes[1]
+            output, of_padded = self._run(number, (hidden, routes), padded, experts, kind)
+            if rows is not None and of_padded is not None:
+                output.index_copy_(0, rows, of_padded)
             is_last = number == self.numbers[-1]
             return output
         finally:
-            if is_last and self._is_step_of_blocks:
-                self._step.close()
+            if is_last:
+                self.current.padded_rows = None
+                if self._is_step_of_blocks:
+                    self._step.close()
 
-    def _run(self, number: int, hidden: Tensor, routes: Routes, experts: Any, kind: Kind) -> Any:
+    def _run(
+        self, number: int, real: Tokens, padded: Tokens | None, experts: Any, kind: Kind
+    ) -> tuple[Tensor, Tensor | None]:
+        """The outputs of both sets of tokens. Only the first is recorded."""
         swapped = self.swapped
-        record = swapped.recorder.layer(number, kind)
-        return swapped.layer.forward(
-            hidden, routes, experts, layer=number, record=record, profiler=swapped.profiler
-        )
+        run = partial(swapped.layer.forward, layer=number, profiler=swapped.profiler)
+        output = run(*real, experts, record=swapped.recorder.layer(number, kind))
+        return output, None if padded is None else run(*padded, experts)
