@@ -195,7 +195,7 @@ def test_a_mask_as_long_as_a_static_cache_is_read_from_the_caches_length():
     for start, end in (0, 3), (3, 11), (11, 12):
         mask = nn.functional.pad(MASK[:, :end], (0, 32 - end))
         ours, theirs = (
-            it(PROMPTS[:, start:end], attention_mask=mask, past_key_values=cache).logits
+            it(PROMPTS[:, start:end], attention_mask=mask, cache=cache).logits
             for it, cache in caches.items()
         )
         torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)

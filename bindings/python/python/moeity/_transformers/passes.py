@@ -43,8 +43,10 @@ class Pass(threading.local):
         if tokens is not None and tokens.dim() >= 2:
             batch, length = tokens.shape[:2]
             self.kind = "decode" if length == 1 else "prefill"
-            mask, cache = arguments.get("attention_mask"), arguments.get("past_key_values")
-            self.padding = _padding(mask, cache, batch, length)
+            # transformers has renamed this argument.
+            cache = arguments.get("cache")
+            cache = arguments.get("past_key_values") if cache is None else cache
+            self.padding = _padding(arguments.get("attention_mask"), cache, batch, length)
 
     def end(self) -> None:
         self.kind, self.padding = None, None
