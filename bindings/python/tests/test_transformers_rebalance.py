@@ -29,6 +29,8 @@ def _rank(rank, store, works, *arguments):
 
 def _on_two_processes(tmp_path, monkeypatch, works, *arguments):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    # Otherwise glibc keeps some freed tensors resident, by chance, and they count towards the peak.
+    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "65536")
     torch.multiprocessing.spawn(_rank, [tmp_path / "store", works, *arguments], nprocs=2)
 
 
