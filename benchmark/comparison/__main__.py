@@ -39,6 +39,7 @@ def _arguments() -> argparse.Namespace:
     add("--turns", type=_positive, help="samples of each contender; by default 11")
     add("--small", action="store_true", help="tiny shapes, which show agreement and not speed")
     add("--library", type=Path, help="a libbenchmark_ours.so to use, instead of building one")
+    add("--earlier", type=Path, help="another commit's libbenchmark_ours.so, to time beside ours")
     add("--json", action="store_true", help="print every sample and variant as JSON")
     return parser.parse_args()
 
@@ -60,8 +61,11 @@ def _settings(arguments: argparse.Namespace, rows: list[str]) -> Settings:
             )
         # PyTorch calls both vendors' cards `cuda`.
         settings = replace(settings, torch_device="cuda")
-    if arguments.library and not arguments.library.is_file():
-        raise Failure(f"there is no library at {arguments.library}")
+    for library in (arguments.library, arguments.earlier):
+        if library and not library.is_file():
+            raise Failure(f"there is no library at {library}")
+    if arguments.earlier:
+        settings.libraries["earlier"] = arguments.earlier.resolve()
     ours = arguments.library or build.library("ours", has_gpu=device != "cpu")
     settings.libraries["ours"] = ours.resolve()
     for peer in ("ggml", "candle"):

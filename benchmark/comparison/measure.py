@@ -2,8 +2,9 @@
 
 import math
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Protocol
 
 from torch import Tensor
@@ -39,6 +40,20 @@ class Entry:
     check: Callable[[Outputs], None] | None
     # The passes of a sample. By default, as many as fill 30 ms.
     passes: int | None = None
+    # The same work by the build that `--earlier` names.
+    earlier: Variants | None = None
+
+
+def our_entry(
+    name: str,
+    variant: str,
+    make: Callable[[str], Contender],
+    check: Callable[[Outputs], None],
+    passes: int | None,
+) -> Entry:
+    """`make` takes the name of a library."""
+    ours, earlier = ({variant: partial(make, library)} for library in ("ours", "earlier"))
+    return Entry(name, ours, check, passes, earlier)
 
 
 def _sample(contender: Contender, first: int, passes: int) -> float:
@@ -80,9 +95,23 @@ def _audition(settings: Settings, title: str, entry: Entry) -> tuple[Contender, 
     return winner, Timing(entry.name, variant, tried)
 
 
+def _earlier(
+    settings: Settings, title: str, entries: Sequence[Entry]
+) -> Iterator[tuple[Entry, Contender, Timing]]:
+    for entry in entries:
+        if entry.earlier and "earlier" in settings.libraries:
+            twin = replace(entry, name=f"{entry.name}, earlier", variants=entry.earlier)
+            try:
+                yield twin, *_audition(settings, title, twin)
+            except Failure as failure:
+                # It may not know a weight format.
+                print(f"left out: {failure}", file=sys.stderr)
+
+
 def measure(settings: Settings, title: str, entries: Sequence[Entry]) -> Result:
     # The peers are last in the list, and first here, as they need the most memory to choose.
     field = [(entry, *_audition(settings, title, entry)) for entry in reversed(entries)][::-1]
+    field += _earlier(settings, title, entries)
     # Turn 0 warms up. Each turn starts with another contender.
     for turn in range(settings.turns + 1):
         start = turn % len(field)
@@ -93,4 +122,7 @@ def measure(settings: Settings, title: str, entries: Sequence[Entry]) -> Result:
                 timing.seconds.append(seconds)
     for _, contender, timing in field:
         timing.bytes = contender.memory()
-    return Result(title, {timing.name: timing for _, _, timing in field})
+    result = Result(title, {timing.name: timing for _, _, timing in field})
+    for entry in entries:
+        result.ratio(f"{entry.name}, earlier", entry.name, name=f"earlier / {entry.name}")
+    return result

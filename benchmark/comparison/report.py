@@ -22,11 +22,11 @@ def as_text(result: Result, is_small: bool) -> str:
     for timing in result.timings.values():
         low, median, high = quartiles(timing.seconds)
         spread = f"±{(high - low) / 2 / median:.0%}"
-        lines.append(f"  {timing.name:<34}{_time(median):>13} {spread:>5}  {timing.variant}")
+        lines.append(f"  {timing.name:<44}{_time(median):>13} {spread:>5}  {timing.variant}")
     for figure in result.figures:
         low, median, high = quartiles(figure.values)
         spread = f"({low:.2f} to {high:.2f})" if len(figure.values) > 1 else ""
-        line = f"  = {figure.name:<32}{median:>10.2f}    {spread:<18}"
+        line = f"  = {figure.name:<42}{median:>10.2f}    {spread:<18}"
         if target := figure.target:
             line += (
                 f" target >= {target.at_least}"

@@ -1,6 +1,7 @@
 //! Routing. Each token is scored alone, and then up to eight choose and are weighed at once.
 
 mod elementary;
+mod estimate;
 mod groups;
 mod network;
 mod scores;
@@ -10,6 +11,7 @@ mod weights;
 use std::mem::MaybeUninit;
 use std::ops::Range;
 
+use estimate::Estimator;
 use groups::Grouping;
 use moeity_core::limits::{MAX_EXPERTS, MAX_TOP_K};
 use moeity_core::ops::{GivenIds, RawStream, RouteCall, Routing};
@@ -83,9 +85,33 @@ unsafe fn drop_over_capacity(call: &RouteCall, capacity: usize) {
     }
 }
 
+/// Tokens whose estimated choice was in doubt, which wait to fill a batch.
+#[derive(Default)]
+struct Doubts {
+    tokens: [usize; 2 * TOKENS],
+    waiting: usize,
+    total: usize,
+}
+
+impl Doubts {
+    #[inline(always)]
+    fn push(&mut self, token: usize) {
+        self.tokens[self.waiting] = token;
+        (self.waiting, self.total) = (self.waiting + 1, self.total + 1);
+    }
+
+    #[inline(always)]
+    fn pop(&mut self) -> Option<usize> {
+        self.waiting = self.waiting.checked_sub(1)?;
+        Some(self.tokens[self.waiting])
+    }
+}
+
 #[repr(align(64))]
 struct Memory {
     scorer: scores::Memory,
+    estimator: [MaybeUninit<f32>; MAX_EXPERTS],
+    group_scores: [MaybeUninit<groups::Scores>; TOKENS],
     values: [MaybeUninit<f32>; BATCH_KEYS],
     keys: [MaybeUninit<i32>; BATCH_KEYS],
     choices: [MaybeUninit<Choices>; MAX_TOP_K],
@@ -103,6 +129,8 @@ unsafe fn route_tokens<S: Simd>(simd: S, call: &RouteCall, mut tokens: Range<usi
     let most = (BATCH_KEYS / width).min(TOKENS).min(tokens.len());
     let mut memory = Memory {
         scorer: [[MaybeUninit::uninit(); _]; _],
+        estimator: [MaybeUninit::uninit(); _],
+        group_scores: [MaybeUninit::uninit(); _],
         values: [MaybeUninit::uninit(); _],
         keys: [MaybeUninit::uninit(); _],
         choices: [MaybeUninit::uninit(); _],
@@ -111,15 +139,34 @@ unsafe fn route_tokens<S: Simd>(simd: S, call: &RouteCall, mut tokens: Range<usi
     let keys = filled(&mut memory.keys, most * width, INELIGIBLE);
     let choices = filled(&mut memory.choices, top_k, Choices::SKIPPED);
     let groups = call.router.groups.filter(|_| call.given.is_none());
-    let (mut grouping, mut faults) = (groups.map(|it| Grouping::new(it, experts)), Faults::NONE);
+    let mut grouping = groups.map(|groups| {
+        Grouping::new(groups, experts, filled(&mut memory.group_scores, most, [[0; _]; _]))
+    });
+    let mut faults = Faults::NONE;
     // SAFETY: the caller's promise, and every id is checked before it is an index.
     unsafe {
         let mut scorer = Scorer::new(simd, call, &mut memory.scorer);
         let real_tokens = call.token_count.map_or(i64::MAX, |count| Integers::of(count).get(0));
-        while !tokens.is_empty() {
+        // A few tokens do not repay the estimator's set-up.
+        let mut estimator = match tokens.len() {
+            TOKENS.. => Estimator::new(call, scorer.bias, &mut memory.estimator),
+            _ => None,
+        };
+        let (first, mut doubts) = (tokens.start, Doubts::default());
+        while !tokens.is_empty() || doubts.waiting > 0 {
+            // Where many keys are tied, estimating only adds work.
+            if doubts.total > TOKENS + (tokens.start - first) / 4 {
+                estimator = None;
+            }
+            let estimator =
+                estimator.as_ref().filter(|_| doubts.waiting < most && !tokens.is_empty());
+            let margin = estimator.map(|it| it.margin);
             let (mut batch, mut count) = ([0; TOKENS], 0);
             while count < most
-                && let Some(token) = tokens.next()
+                && let Some(token) = match estimator {
+                    Some(_) => tokens.next(),
+                    None => doubts.pop().or_else(|| tokens.next()),
+                }
             {
                 if token as i64 >= real_tokens
                     || call.mask.is_some_and(|mask| mask.pointer::<u8>().add(token).read() == 0)
@@ -128,15 +175,15 @@ unsafe fn route_tokens<S: Simd>(simd: S, call: &RouteCall, mut tokens: Range<usi
                     continue;
                 }
                 let row = count * width..(count + 1) * width;
-                scorer.score(
-                    simd,
-                    call.logits.row(token),
-                    &mut values[row.clone()],
-                    &mut keys[row],
-                );
+                let (logits, values, keys) =
+                    (call.logits.row(token), &mut values[row.clone()], &mut keys[row]);
+                match estimator {
+                    Some(estimator) => estimator.estimate(simd, (call, logits), values, keys),
+                    None => scorer.score(simd, logits, values, keys),
+                }
                 (batch[count], count) = (token, count + 1);
             }
-            let batch = &batch[..count];
+            let (batch, mut in_doubt) = (&batch[..count], 0_u8);
 
             if let Some(given) = call.given {
                 for (lane, &token) in batch.iter().enumerate() {
@@ -145,12 +192,28 @@ unsafe fn route_tokens<S: Simd>(simd: S, call: &RouteCall, mut tokens: Range<usi
             } else {
                 let mut blocks = [first_blocks(width / BLOCK); TOKENS];
                 if let Some(grouping) = &mut grouping {
+                    // Apart from the choice, which would wait for each token's scores.
+                    for lane in 0..count {
+                        grouping.score(
+                            simd,
+                            (lane, &keys[lane * width..][..width]),
+                            margin.is_some(),
+                        );
+                    }
                     for (lane, blocks) in blocks[..count].iter_mut().enumerate() {
-                        *blocks = grouping.keep_best(simd, &mut keys[lane * width..][..width]);
+                        match grouping.keep_best(
+                            simd,
+                            (lane, &mut keys[lane * width..][..width]),
+                            margin,
+                        ) {
+                            Some(kept) => *blocks = kept,
+                            None => in_doubt |= 1 << lane,
+                        }
                     }
                 }
                 for slots in choices.chunks_mut(8) {
-                    select::take_best(simd, (keys, width), &blocks[..count], slots);
+                    in_doubt |=
+                        select::take_best(simd, (keys, width), &blocks[..count], slots, margin);
                 }
             }
             for lane in 0..count.min(TOKENS) {
@@ -163,9 +226,12 @@ unsafe fn route_tokens<S: Simd>(simd: S, call: &RouteCall, mut tokens: Range<usi
                     };
                 }
             }
-            weights::finish(call, scorer.has_scores, choices);
+            weights::finish(call, scorer.has_scores && estimator.is_none(), choices);
             for (lane, &token) in batch.iter().enumerate() {
-                write_token(call, token, (choices, lane % TOKENS));
+                match in_doubt >> lane & 1 {
+                    0 => write_token(call, token, (choices, lane % TOKENS)),
+                    _ => doubts.push(token),
+                }
             }
         }
         host::report(call.status, faults);

@@ -20,7 +20,7 @@ pub struct Scorer<'a> {
     /// Whether the values are scores. Otherwise they are logits, and only the chosen are scored.
     pub has_scores: bool,
     scratch: &'a mut [f32],
-    bias: &'a [f32],
+    pub bias: &'a [f32],
 }
 
 impl<'a> Scorer<'a> {

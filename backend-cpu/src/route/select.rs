@@ -88,13 +88,16 @@ fn next_list<S: Simd>(
 
 /// Writes the ids of up to eight slots, best first and the lowest among equals, and makes those
 /// keys ineligible. Each token has a row of `width` keys, with enough eligible ones in its `blocks`.
+///
+/// If the keys are estimates with a `margin`, it returns a bit for each token that is in doubt.
 #[inline(always)]
 pub fn take_best<S: Simd>(
     simd: S,
     (keys, width): (&mut [i32], usize),
     blocks: &[Blocks],
     slots: &mut [Choices],
-) {
+    margin: Option<i32>,
+) -> u8 {
     let (last_bits, lowest) = (width.next_power_of_two() as i32 - 1, simd.keys([INELIGIBLE; 8]));
     let mut lists = [[lowest; 8]; TOKENS];
     for (token, (list, &blocks)) in lists.iter_mut().zip(blocks).enumerate() {
@@ -130,11 +133,15 @@ pub fn take_best<S: Simd>(
         *left = best;
     }
     let ([mut next], mut wrong) = (across(&mut left, blocks.len()), simd.keys([0; 8]));
+    let lowering = simd.keys([margin.unwrap_or(0); 8]);
     for &taken in taken[..slots.len()].iter().rev() {
-        wrong = wrong.or(next.above(simd.keys(taken)));
+        wrong = wrong.or(next.above(simd.keys(taken).sub(lowering)));
         next = simd.keys(taken);
     }
     let wrong = wrong.signs();
+    if margin.is_some() {
+        return wrong;
+    }
     if wrong != 0 {
         for (token, &blocks) in
             blocks.iter().enumerate().filter(|(token, _)| wrong >> token & 1 != 0)
@@ -150,6 +157,7 @@ pub fn take_best<S: Simd>(
             }
         }
     }
+    0
 }
 
 /// The ids of the eight best keys that reach `floor`, which is a real key.

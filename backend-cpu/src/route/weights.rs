@@ -2,7 +2,7 @@
 
 use std::mem::MaybeUninit;
 
-use moeity_core::math::{PARTIAL_SUMS, sigmoid, sqrt_softplus};
+use moeity_core::math::{PARTIAL_SUMS, clean, sigmoid, sqrt_softplus};
 use moeity_core::ops::RouteCall;
 use moeity_core::{Renormalize, Score};
 
@@ -48,7 +48,7 @@ pub fn finish(call: &RouteCall, has_scores: bool, choices: &mut [Choices]) {
         Score::Sigmoid => update(
             choices,
             #[inline(always)]
-            |_, logit| sigmoid(logit),
+            |_, logit| sigmoid(clean(logit)),
         ),
         Score::SqrtSoftplus => update(
             choices,

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from .. import agreement
 from ..data import DEEPSEEK, FLOATS, TOP_K, blank, normal, routes, type_name
-from ..measure import Entry, Outputs, measure
+from ..measure import Entry, Outputs, measure, our_entry
 from ..megatron import Megatron
 from ..native import Native
 from ..ranks import RANKS, InStep
@@ -47,10 +47,10 @@ class Data:
         agreement.close("the outputs", outputs[0], gains * self.input, 0.02)
 
     def ours(self, name: str, form: str, rounds: int = 1, protocol: str = "default") -> Entry:
-        def make() -> Native:
+        def make(library: str) -> Native:
             native = Native(
                 self.settings,
-                "ours",
+                library,
                 {"output": blank(torch.bfloat16, *self.input.shape)},
                 {"input": self.input, "ids": self.ids.int(), "weights": self.weights},
                 work="exchange",
@@ -68,7 +68,10 @@ class Data:
                 raise Failure(f"a step took {found} rounds, not {rounds}")
             return native
 
-        return Entry(name, {"bfloat16": partial(InStep, make)}, self.check, self.passes)
+        def in_step(library: str) -> InStep:
+            return InStep(partial(make, library))
+
+        return our_entry(name, "bfloat16", in_step, self.check, self.passes)
 
     def megatron(self, dtype: torch.dtype) -> Megatron:
         return Megatron(self.input.to(dtype), self.ids, self.weights, self.factors, self.most)
@@ -100,9 +103,10 @@ def _row(settings: Settings, tokens: int) -> Result:
     result = measure(settings, f"dispatch and combine: {data.shape}", entries)
     for form, target in targets.items():
         result.ratio("Megatron", f"moeity, {form}", target)
-    for form in targets:
+    # Pre-reduced, four rounds move more bytes than one, so only the exact form has a target.
+    for form, limit in (("pre-reduced", None), ("exact", Target(at_most=1.25))):
         name = f"4 rounds / 1 round, {form}"
-        result.ratio(f"moeity, {form}, 4 rounds", f"moeity, {form}", Target(at_most=1.25), name)
+        result.ratio(f"moeity, {form}, 4 rounds", f"moeity, {form}", limit, name)
     return result
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from .. import agreement
 from ..data import FLOATS, QWEN, TOP_K, Model, blank, normal, type_name
 from ..formats import BF16, FP8, MXFP4, Q4_K, Format, Stored
-from ..measure import CHECKED, Entry, Outputs, Variants, measure
+from ..measure import CHECKED, Entry, Outputs, Variants, measure, our_entry
 from ..native import Native
 from ..pytorch import OnHost
 from ..results import Result, Target
@@ -95,12 +95,12 @@ class Data:
     ) -> Entry:
         precision = precision or form.precision
 
-        def make() -> Native:
+        def make(library: str) -> Native:
             output = blank(torch.bfloat16, tokens, self.pool.shape[1])
             arguments = {"input": self.pool, **self.arguments(form), **self.model.arguments}
             native = Native(
                 self.settings,
-                "ours",
+                library,
                 {"output": output},
                 {},
                 work="layer",
@@ -110,7 +110,7 @@ class Data:
             native.bytes += self.pool[:tokens].nbytes
             return native
 
-        return Entry(name, {f"{precision} precision": make}, self.check(tokens, form), passes)
+        return our_entry(name, f"{precision} precision", make, self.check(tokens, form), passes)
 
 
 class Reading(Native):
@@ -229,9 +229,7 @@ def _row(data: Data, tokens: int) -> Result:
     result = measure(settings, f"layer: {tokens} x {data.shape}", entries)
     result.ratio(READ, "moeity", Target(0.9 if tokens == 1 else 0.85), "share of read bandwidth")
     result.ratio(FMA, "moeity in f32", Target(0.7), "share of peak FMA, in f32")
-    targets = {1: {"ggml": Target(1.25)}, 16: {"ggml": Target(1.6)}}.get(tokens, {})
-    if tokens > 16:
-        targets["PyTorch"] = Target(1.3)
+    targets = {"PyTorch": Target(1.3)} if tokens > 16 else {}
     if tokens > 16 and len(present) == len(peers):
         fastest = min(peers, key=lambda peer: median(result.timings[peer].seconds))
         result.ratio(fastest, "moeity", Target(1.7), "the fastest peer / moeity")

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .. import agreement
 from ..data import DEEPSEEK, FLOATS, TOP_K, blank, normal, routes, type_name
-from ..measure import Entry, Outputs, measure
+from ..measure import Entry, Outputs, measure, our_entry
 from ..native import Native
 from ..pytorch import OnHost
 from ..results import Result, Target
@@ -72,7 +72,7 @@ class Data:
     def ours(self, name: str, stage: str, passes: int = 1) -> Entry:
         """`stage` is `permute`, `unpermute` or `both`."""
 
-        def make() -> Native:
+        def make(library: str) -> Native:
             reads = {
                 "ids": self.ids.int(),
                 "weights": self.weights,
@@ -85,10 +85,10 @@ class Data:
                 reads["input"], writes["rows"] = self.input, self.blank_rows()
             if stage != "permute":
                 writes["output"] = blank(torch.bfloat16, *self.input.shape)
-            return Native(self.settings, "ours", writes, reads, work="move", **DEEPSEEK.arguments)
+            return Native(self.settings, library, writes, reads, work="move", **DEEPSEEK.arguments)
 
         checks = {"permute": self.check_permute, "unpermute": self.check_unpermute}
-        return Entry(name, {"bfloat16": make}, checks.get(stage, self.check_both), passes)
+        return our_entry(name, "bfloat16", make, checks.get(stage, self.check_both), passes)
 
     def copy(self, work: str, passes: int = 1) -> Entry:
         def make() -> Native:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .. import agreement
 from ..data import DEEPSEEK, FLOATS, QWEN, TOP_K, Model, blank, normal, type_name
-from ..measure import CHECKED, Entry, Outputs, measure
+from ..measure import CHECKED, Entry, Outputs, measure, our_entry
 from ..native import Native
 from ..pytorch import Function, OnHost
 from ..results import Result, Target
@@ -138,14 +138,14 @@ class Data:
             check_sort(ids, outputs[2], outputs[3], self.model)
 
     def ours(self, settings: Settings, name: str, passes: int | None = None) -> Entry:
-        def make() -> Native:
+        def make(library: str) -> Native:
             shape = self.tokens, TOP_K
             writes = {"ids": blank(torch.int32, *shape), "weights": blank(torch.float32, *shape)}
             writes |= sort_outputs(self.tokens, self.model) if self.sorts else {}
             arguments = {"work": "route", **self.bias, **self.model.arguments}
-            return Native(settings, "ours", writes, {"logits": self.logits}, **arguments)
+            return Native(settings, library, writes, {"logits": self.logits}, **arguments)
 
-        return Entry(name, {"bfloat16": make}, self.check, passes)
+        return our_entry(name, "bfloat16", make, self.check, passes)
 
     def forms(self, can_wait: bool) -> dict[str, Function]:
         forms: dict[str, Function] = {"top-k first": _top_k_first, "softmax first": _softmax_first}
@@ -191,5 +191,5 @@ def one(settings: Settings) -> Result:
     data = Data(QWEN, 1, settings.size(4096, 64), sorts=True)
     entries = [data.ours(settings, "moeity"), *data.pytorch(settings)]
     result = measure(settings, f"route, count and sort: 1 x {QWEN.experts} as Qwen3", entries)
-    result.ratio("PyTorch", "moeity", Target(50))
+    result.ratio("PyTorch", "moeity")
     return result

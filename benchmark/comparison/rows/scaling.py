@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from ..data import DEEPSEEK, routes
-from ..measure import Entry, measure
+from ..measure import Entry, Outputs, measure, our_entry
 from ..native import Native
 from ..results import Figure, Result, Target
 from ..settings import Settings
@@ -34,10 +34,14 @@ def of_sort(settings: Settings) -> Result:
     def entry(name: str, tokens: int) -> Entry:
         ids, _ = routes(1, tokens, DEEPSEEK)
         writes, reads = routing.sort_outputs(tokens, DEEPSEEK), {"ids": ids.int()}
-        make = partial(Native, settings, "ours", writes, reads, work="sort", **DEEPSEEK.arguments)
-        return Entry(
-            name, {"int32": make}, lambda it: routing.check_sort(ids, it[0], it[1], DEEPSEEK)
-        )
+
+        def make(library: str) -> Native:
+            return Native(settings, library, writes, reads, work="sort", **DEEPSEEK.arguments)
+
+        def check(found: Outputs) -> None:
+            routing.check_sort(ids, found[0], found[1], DEEPSEEK)
+
+        return our_entry(name, "int32", make, check, None)
 
     return _row(settings, "counting and sorting", settings.size(4096, 16), entry)
 

@@ -32,7 +32,7 @@ macro_rules! with_cases {
             [
                 route {
                     random with_sort published_models expert_counts limits saturation
-                    expert_capacity many_tokens last_bits groups_of_32
+                    expert_capacity many_tokens last_bits near_ties groups_of_32
                 }
                 sort {
                     random boundaries many_ids mostly_padding each_output_alone launches linear_scratch row_limit

@@ -245,6 +245,31 @@ pub fn last_bits(context: &Context) -> Checked {
     })
 }
 
+/// A bias that brings many keys, and so their groups' scores, within a few roundings of each other.
+pub fn near_ties(context: &Context) -> Checked {
+    let sigmoid = Router::sigmoid().renormalize();
+    let specs = [
+        Spec::new(256, 8).router(sigmoid.groups(8, 4)),
+        Spec::new(40, 1).router(sigmoid.groups(10, 1)),
+        Spec::new(96, 2).router(sigmoid.groups_by_best(4, 2)),
+        Spec::new(896, 10).router(sigmoid),
+    ];
+    let cases = specs.into_iter().flat_map(|spec| [0.0, -3.0, 40.0].map(|centre| (spec, centre)));
+    each(cases, |&(spec, centre): &(Spec, f32)| {
+        let (experts, tokens, rng) = (spec.logits(), 64, &mut context.rng());
+        let bias = Vec::from_iter((0..experts).map(|_| centre + 0.6 * rng.f32()));
+        // Most tokens are clear, as a backend may stop looking for a shortcut that seldom works.
+        let logits = Tensor::from_floats((DType::F32, tokens, experts), |token, expert| {
+            let spread = if token % 5 == 0 { 2e-7 * (1 + token) as f32 } else { 0.1 };
+            let score = 0.8 + spread * rng.f32() - (bias[expert] - centre);
+            (score / (1.0 - score)).ln()
+        });
+        let bias = Tensor::from_floats((DType::F32, 1, experts), |_, expert| bias[expert]);
+        let job = Routing::new(spec, tokens, context.seed).job();
+        context.agree(&job.input_rows("logits", logits).input("bias", bias)).map(drop)
+    })
+}
+
 /// Groups as wide as a team of lanes, which may tie, and may not fill its registers.
 pub fn groups_of_32(context: &Context) -> Checked {
     let routings =
