@@ -44,6 +44,8 @@ pub enum Packing {
     Pairs { is_unpacked: bool },
     /// Slabs of f32, with a group in each lane.
     Groups(Coding),
+    /// Slabs of f32, with four neighbours of every group in each lane.
+    Words,
     /// Slabs of bf16, with a group in each lane.
     GroupPairs(Coding),
     /// [`ByteSlab`]s.
@@ -56,7 +58,7 @@ impl Packing {
         match self {
             Self::Dots(_) | Self::Plain => 4 * dots::packed_stride(cols),
             Self::Pairs { .. } | Self::GroupPairs(_) => 2 * cols.next_multiple_of(CHUNK),
-            Self::Groups(_) => 4 * cols.next_multiple_of(CHUNK),
+            Self::Groups(_) | Self::Words => 4 * cols.next_multiple_of(CHUNK),
             Self::Bytes(_) => cols.div_ceil(CHUNK) * size_of::<ByteSlab>(),
         }
     }
@@ -182,6 +184,15 @@ impl Packed {
                     one_at_a_time();
                     for (index, value) in ordered(coding, *group).into_iter().enumerate() {
                         steps(4 * chunk + index / 8)[index % 8][lane] = value.to_bits();
+                    }
+                }
+            }
+            Packing::Words => {
+                for (index, group) in groups.iter().enumerate() {
+                    one_at_a_time();
+                    let steps = &mut steps(4 * chunk + index / 2)[index % 2 * 4..][..4];
+                    for (byte, step) in steps.iter_mut().enumerate() {
+                        *step = std::array::from_fn(|lane| group[4 * lane + byte].to_bits());
                     }
                 }
             }

@@ -10,14 +10,10 @@ use std::mem::MaybeUninit;
 use moeity_core::WeightFormat;
 
 use super::formats::{Coding, Format, Groups, with_format};
-use super::passing::add_steps;
 use super::walk::{Chunk, chunk_bytes, walk};
-use super::{TILE, coding};
+use super::{TILE, coding, fp8};
 use crate::lanes::Lanes;
-use crate::multiply::packing::SLAB_BYTES;
 use crate::multiply::{STRIP, Strip};
-
-const SLABS: usize = 4;
 
 /// Each vector of a tile's chunk.
 pub type Decoded<L> = [MaybeUninit<Groups<L>>; TILE];
@@ -35,22 +31,11 @@ unsafe fn decode<L: Lanes, F: Format>(chunk: &Chunk, decoded: &mut Decoded<L>) {
                 crate::simd::one_at_a_time();
                 let groups = groups.write(F::decode(chunk.source(vector * L::ROWS)));
                 if F::CODING.is_float {
-                    spread_nans(groups);
+                    groups.scales = [groups.scales[0] | fp8::nans(groups.codes); 2];
                 }
             }
         },
     );
-}
-
-/// Gives a group that holds E4M3's NaN a scale of NaN, since [`weights`] takes that code for 480.
-#[inline(always)]
-unsafe fn spread_nans<L: Lanes>(groups: &mut Groups<L>) {
-    let mut carries = L::splat(0);
-    for codes in groups.codes {
-        carries = carries | codes.masked(0x7f7f_7f7f).plus(0x0101_0101);
-    }
-    let any = (carries | carries << 8 | carries << 16 | carries << 24).signed_shr(31);
-    groups.scales = [groups.scales[0] | any; 2];
 }
 
 /// The weights of one byte of `groups.codes[index]`.
@@ -58,9 +43,7 @@ unsafe fn spread_nans<L: Lanes>(groups: &mut Groups<L>) {
 unsafe fn weights<L: Lanes>(coding: Coding, groups: &Groups<L>, index: usize, byte: u32) -> L {
     let (codes, scales) = (groups.codes[index], groups.scales[index / 4]);
     if coding.is_float {
-        // In f32's fields an E4M3 is too small by the difference of the exponents' biases.
-        let small = (codes << (24 - 8 * byte)).signed_shr(4).masked(0x87f0_0000);
-        return small.float_product(L::splat((127 + 120) << 23)).float_product(scales);
+        return fp8::unlifted(codes, byte).float_product(L::splat(fp8::LIFT)).float_product(scales);
     }
     let integers = (codes >> (8 * byte)).masked(255).plus(-i32::from(coding.offset));
     integers.to_float().float_fused(scales, groups.minimums ^ L::splat(1 << 31))
@@ -68,36 +51,31 @@ unsafe fn weights<L: Lanes>(coding: Coding, groups: &Groups<L>, index: usize, by
 
 pub unsafe fn multiply<L: Lanes>(strip: &Strip<'_>, products: &mut [[f32; STRIP]]) {
     let (decode, coding) = (decoder::<L>(strip.kind.format), coding(strip.kind.format));
-    let slab_bytes = chunk_bytes(strip.kind.format).div_ceil(SLABS);
+    let bytes = chunk_bytes(strip.kind.format);
     L::run(
         #[inline(always)]
         || {
-            let mut decoded = [MaybeUninit::uninit(); _];
+            // FP8 has a kernel of its own.
+            let coding = Coding { is_float: false, ..coding };
+            let mut decoded: Decoded<L> = [MaybeUninit::uninit(); _];
             walk::<L>(
                 strip,
                 products,
                 #[inline(always)]
                 |chunk, passing| {
                     decode(chunk, &mut decoded);
-                    for slab in 0..SLABS {
-                        for first in passing.parts::<L>() {
-                            for vector in 0..L::HELD {
-                                passing.prefetch::<L>(
-                                    chunk.source(first + vector * L::ROWS),
-                                    slab,
-                                    slab_bytes,
-                                );
-                            }
-                            let held = &decoded[first / L::ROWS..][..L::HELD];
-                            let steps = steps(coding, held, slab);
-                            passing.pass::<L, 4>(
-                                (chunk.index * SLABS + slab, SLAB_BYTES),
-                                first,
-                                #[inline(always)]
-                                |inputs, sums| add_steps(&steps, inputs, sums, L::float_fused),
-                            );
-                        }
-                    }
+                    passing.pass_floats::<L>(
+                        (chunk, bytes),
+                        #[inline(always)]
+                        |vector, index, byte| {
+                            weights(
+                                coding,
+                                decoded.get_unchecked(vector).assume_init_ref(),
+                                index,
+                                byte,
+                            )
+                        },
+                    );
                 },
             );
         },
@@ -105,6 +83,7 @@ pub unsafe fn multiply<L: Lanes>(strip: &Strip<'_>, products: &mut [[f32; STRIP]
 }
 
 /// Eight weights of each group, from its column 8 · `slab` on.
+#[cfg(target_arch = "x86_64")]
 #[inline(always)]
 pub unsafe fn steps<L: Lanes>(
     coding: Coding,
@@ -118,6 +97,7 @@ pub unsafe fn steps<L: Lanes>(
     }
 }
 
+#[cfg(target_arch = "x86_64")]
 #[inline(always)]
 unsafe fn steps_of<L: Lanes>(
     coding: Coding,

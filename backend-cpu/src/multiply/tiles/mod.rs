@@ -14,6 +14,7 @@
 mod bf16;
 mod floats;
 mod formats;
+mod fp8;
 mod int8;
 mod passing;
 mod scales;
@@ -37,18 +38,29 @@ type Kernel = unsafe fn(&Strip<'_>, &mut [[f32; STRIP]]);
 #[derive(Clone, Copy)]
 pub struct TileKernels {
     floats: Kernel,
+    fp8: Kernel,
     int8: Kernel,
     bf16: Option<Kernel>,
 }
 
 impl TileKernels {
     pub unsafe fn of<L: Lanes>() -> Self {
-        Self { floats: floats::multiply::<L>, int8: int8::multiply::<L>, bf16: None }
+        Self {
+            floats: floats::multiply::<L>,
+            fp8: fp8::multiply::<L>,
+            int8: int8::multiply::<L>,
+            bf16: None,
+        }
     }
 
     pub fn portable() -> Self {
         let int8 = int8::multiply_plainly::<Portable>;
-        Self { floats: floats::multiply::<Portable>, int8, bf16: None }
+        Self {
+            floats: floats::multiply::<Portable>,
+            fp8: fp8::multiply::<Portable>,
+            int8,
+            bf16: None,
+        }
     }
 
     #[cfg(target_arch = "x86_64")]
@@ -69,6 +81,7 @@ impl TileKernels {
             (None, Precision::Int8) => Packing::Bytes(coding(kind.format)),
             (None, _) if has_pairs && has_wide_blocks => Packing::Pairs { is_unpacked: true },
             (None, _) if has_pairs => Packing::GroupPairs(coding(kind.format)),
+            (None, _) if kind.format == WeightFormat::Fp8 => Packing::Words,
             (None, _) => Packing::Groups(coding(kind.format)),
         }
     }
@@ -77,6 +90,7 @@ impl TileKernels {
     pub unsafe fn multiply(&self, strip: &Strip<'_>, products: &mut [[f32; STRIP]]) {
         let kernel = match (strip.packing, self.bf16) {
             (Packing::Bytes(_), _) => self.int8,
+            (Packing::Words, _) => self.fp8,
             (Packing::Pairs { .. } | Packing::GroupPairs(_), Some(bf16)) => bf16,
             _ => self.floats,
         };

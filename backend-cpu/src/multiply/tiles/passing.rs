@@ -8,14 +8,18 @@
 use moeity_core::ops::Address;
 
 use super::TILE;
-use super::walk::Source;
+use super::walk::{Chunk, Source};
 use crate::lanes::{LANES, Lanes, ROW_BYTES};
 use crate::multiply::packing::SLAB_BYTES;
-use crate::simd::{LINE, Simd};
+use crate::simd::{LINE, Simd, one_at_a_time};
 
 /// Bytes ahead in a stream at which the first-level cache gets a line, and the second.
 const NEAR: usize = 4 * LINE;
 const FAR: usize = 32 * LINE;
+/// The slabs of f32 in a chunk.
+const SLABS: usize = 4;
+/// The weight rows that take each step together when there are few input rows.
+const TOGETHER: usize = TILE / 2;
 
 /// One input row's partial sums with a tile.
 #[derive(Clone, Copy)]
@@ -101,6 +105,75 @@ impl Passing {
             2 if const { N > 2 } => rows!(2.min(N)),
             3 if const { N > 3 } => rows!(3.min(N)),
             _ => {}
+        }
+    }
+
+    /// Takes every input row, in f32, past a whole chunk of `bytes` a row, by fused multiply-add.
+    /// `weights` has a step of a vector of the tile for each byte of eight words.
+    #[inline(always)]
+    pub unsafe fn pass_floats<L: Lanes>(
+        &mut self,
+        (chunk, bytes): (&Chunk, usize),
+        weights: impl Fn(usize, usize, u32) -> L,
+    ) {
+        if const { L::HELD == 1 } && self.tokens <= 2 {
+            for first in (0..self.height / L::ROWS).step_by(TOGETHER) {
+                for vector in first..first + TOGETHER {
+                    self.prefetch::<L>(chunk.source(vector * L::ROWS), 0, bytes);
+                }
+                match self.tokens {
+                    1 => self.pass_few::<L, 1>(chunk.index, first, &weights),
+                    _ => self.pass_few::<L, 2>(chunk.index, first, &weights),
+                }
+            }
+            return;
+        }
+        for slab in 0..SLABS {
+            for first in self.parts::<L>() {
+                let mut steps = [[L::splat(0); 8]; 2];
+                for (vector, steps) in (first / L::ROWS..).zip(&mut steps[..L::HELD]) {
+                    self.prefetch::<L>(chunk.source(vector * L::ROWS), slab, bytes.div_ceil(SLABS));
+                    for (index, step) in steps.iter_mut().enumerate() {
+                        *step = weights(vector, 2 * slab + index / 4, index as u32 % 4);
+                    }
+                }
+                self.pass::<L, 4>(
+                    (chunk.index * SLABS + slab, SLAB_BYTES),
+                    first,
+                    #[inline(always)]
+                    |inputs, sums| add_steps(&steps, inputs, sums, L::float_fused),
+                );
+            }
+        }
+    }
+
+    /// The same sums for so few input rows that one vector's would leave the processor waiting.
+    #[inline(always)]
+    unsafe fn pass_few<L: Lanes, const TOKENS: usize>(
+        &mut self,
+        chunk: usize,
+        first: usize,
+        weights: &impl Fn(usize, usize, u32) -> L,
+    ) {
+        let place = |token| self.sums.add(token).cast::<L>().add(first).cast::<[L; TOGETHER]>();
+        let mut sums: [_; TOKENS] = std::array::from_fn(|token| place(token).read());
+        for word in 0..8 {
+            let slab = self.inputs.offset((chunk * SLABS + word / 2) * TOKENS * SLAB_BYTES);
+            for vector in 0..TOGETHER {
+                one_at_a_time();
+                for byte in 0..4 {
+                    let weights = weights(first + vector, word, byte as u32);
+                    for (token, sums) in sums.iter_mut().enumerate() {
+                        let input =
+                            slab.offset(token * SLAB_BYTES + (word % 2 * 4 + byte) * ROW_BYTES);
+                        sums[vector] =
+                            weights.float_fused(L::repeated(input.pointer()), sums[vector]);
+                    }
+                }
+            }
+        }
+        for (token, sums) in sums.into_iter().enumerate() {
+            place(token).write(sums);
         }
     }
 }
