@@ -3,7 +3,7 @@
 use moeity_core::{Backend, Error, Result};
 pub use moeity_cpu::{Cpu, InstructionSet};
 #[cfg(feature = "sim")]
-pub use moeity_sim::{Lanes, MatrixCores, Simulator};
+pub use moeity_sim::{Lanes, Simulator};
 
 pub use crate::gpu::{cuda, cuda_device_count, cuda_in_context, rocm, rocm_device_count};
 

@@ -77,8 +77,9 @@ impl Simulator {
         Self { cores: lanes.usual_cores(), seed: 0, processors: 2 }
     }
 
-    /// Chooses the matrix cores, and with them the lanes and the target that launches are planned
-    /// for. Otherwise 32 lanes have NVIDIA's, and 64 have gfx9's.
+    /// For the kernels' tests: chooses the matrix cores, and with them the lanes and the target that
+    /// launches are planned for. Otherwise 32 lanes have NVIDIA's, and 64 have gfx9's.
+    #[doc(hidden)]
     pub fn matrix_cores(self, cores: MatrixCores) -> Self {
         Self { cores, ..self }
     }

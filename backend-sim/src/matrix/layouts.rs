@@ -24,11 +24,7 @@ pub enum MatrixCores {
 impl MatrixCores {
     /// Every kind.
     pub const ALL: &[Self] = &[Self::Nvidia, Self::Gfx9, Self::Gfx11, Self::Gfx12];
-}
 
-// These are for other executors of the kernels, and no part of the API that `moeity` keeps.
-#[doc(hidden)]
-impl MatrixCores {
     /// Those of a target. One that has none gets the nearest with its vendor and lanes.
     pub fn of(target: Target) -> Self {
         match (target.vendor(), target.version().0) {

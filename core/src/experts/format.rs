@@ -24,7 +24,8 @@ macro_rules! formats {
         }
 
         impl WeightFormat {
-            /// Every format.
+            /// For tests: every format.
+            #[doc(hidden)]
             pub const ALL: &[Self] = &[$(Self::$variant),*];
 
             const fn row(self) -> Row {
@@ -93,7 +94,8 @@ impl WeightFormat {
         self.row().block.1
     }
 
-    /// Whether [`Precision::Int8`](crate::Precision::Int8) applies to it.
+    /// For backends: whether [`Precision::Int8`](crate::Precision::Int8) applies to it.
+    #[doc(hidden)]
     pub const fn takes_int8(self) -> bool {
         self.row().is_integer
     }

@@ -44,8 +44,8 @@ pub enum Precision {
     BF16,
     /// Like [`Self::BF16`], for models in f16. With bf16 weights it means [`Self::BF16`].
     F16,
-    /// 8-bit integers, with a scale for each 32. It is for CPUs. A matrix whose format
-    /// [does not take it](crate::WeightFormat::takes_int8) is multiplied as in [`Self::BF16`].
+    /// 8-bit integers, with a scale for each 32 values. Only CPUs have it. It applies to weights in
+    /// the integer and 4-bit formats; those in floats or FP8 are multiplied as in [`Self::BF16`].
     Int8,
 }
 

@@ -105,8 +105,9 @@ impl Model {
         &self.config
     }
 
-    /// Whether the config says that the model computes in f16, which its quantised weights may not
-    /// show. [`Precision::F16`](moeity_core::Precision::F16) then suits it better than bf16.
+    /// For the command: whether the config says that the model computes in f16, which its quantised
+    /// weights may not show.
+    #[doc(hidden)]
     pub fn is_f16(&self) -> bool {
         let says_so = |key| matches!(self.config.keys.text(&[key]), Ok(Some("float16")));
         ["dtype", "torch_dtype"].into_iter().any(says_so)
