@@ -123,7 +123,7 @@ fn a_gpu_runs_floats_in_f32_and_quantised_weights_in_bf16_unless_told() {
     prepare(&sandbox, "int4");
     assert_eq!(run(&sandbox, "int4", "--backend sim32").json()["precision"], "bf16");
     let call = sandbox.moeity("run --layer 1 --input in --backend sim32 --precision f32");
-    call.flag("--model", model("int4")).fails(2, &["INT4 weights only in bf16"]);
+    call.flag("--model", model("int4")).fails(2, &["int4 weights only in bf16"]);
 }
 
 #[test]
@@ -157,7 +157,7 @@ fn the_report_names_the_formats_and_the_precision_that_ran() {
     let report = run(&sandbox, "gguf_q4_k_m", "--backend cpu").json();
     assert_eq!(
         (&report["formats"], &report["precision"]),
-        (&json!(["Q4_K", "Q4_K", "Q6_K"]), &json!("f32"))
+        (&json!(["q4_k", "q4_k", "q6_k"]), &json!("f32"))
     );
 
     prepare(&sandbox, "fp8_channel");
@@ -172,7 +172,7 @@ fn the_report_names_the_formats_and_the_precision_that_ran() {
     sandbox.put("half/model.safetensors", file("model.safetensors"));
     let call = sandbox.moeity("run --model half --layer 1 --input in --output out/result");
     let half = call.words("--backend cpu --precision bf16").succeeds();
-    assert!(half.stdout.contains("weights in FP8, precision f16") && half.bytes != bf16.bytes);
+    assert!(half.stdout.contains("weights in fp8, precision f16") && half.bytes != bf16.bytes);
 }
 
 #[test]

@@ -16,7 +16,7 @@ struct Row {
 
 macro_rules! formats {
     ($($(#[$doc:meta])* $variant:ident = $name:literal, $block:expr, $gguf:expr, $integer:literal;)*) => {
-        /// How a [`Weight`](crate::Weight) is stored.
+        /// How a [`Weight`](crate::Weight) is stored. It prints in lower case, such as `fp8` or `q4_k`.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         #[non_exhaustive]
         pub enum WeightFormat {
@@ -47,29 +47,29 @@ formats! {
     /// bfloat16.
     BF16 = "bf16", (1, 2), Some(30), false;
     /// E4M3, with a scale for each block, each row or the whole matrix.
-    Fp8 = "FP8", (1, 1), None, false;
+    Fp8 = "fp8", (1, 1), None, false;
     /// E2M1 with a power of two for each 32 values, as safetensors checkpoints have it.
-    Mxfp4 = "MXFP4", (32, 16), None, true;
+    Mxfp4 = "mxfp4", (32, 16), None, true;
     /// E2M1 with an E4M3 scale for each 16 values, and a global scale.
-    Nvfp4 = "NVFP4", (16, 8), None, true;
+    Nvfp4 = "nvfp4", (16, 8), None, true;
     /// compressed-tensors' 4-bit integers, with a scale and perhaps a zero point for each group.
-    Int4 = "INT4", (8, 4), None, true;
+    Int4 = "int4", (8, 4), None, true;
     /// GGUF's Q4_0.
-    Q4_0 = "Q4_0", (32, 18), Some(2), true;
+    Q4_0 = "q4_0", (32, 18), Some(2), true;
     /// GGUF's Q8_0.
-    Q8_0 = "Q8_0", (32, 34), Some(8), true;
+    Q8_0 = "q8_0", (32, 34), Some(8), true;
     /// GGUF's Q4_K.
-    Q4K = "Q4_K", (256, 144), Some(12), true;
+    Q4K = "q4_k", (256, 144), Some(12), true;
     /// GGUF's Q5_K.
-    Q5K = "Q5_K", (256, 176), Some(13), true;
+    Q5K = "q5_k", (256, 176), Some(13), true;
     /// GGUF's Q6_K.
-    Q6K = "Q6_K", (256, 210), Some(14), true;
+    Q6K = "q6_k", (256, 210), Some(14), true;
     /// GGUF's IQ4_NL.
-    Iq4Nl = "IQ4_NL", (32, 18), Some(20), true;
+    Iq4Nl = "iq4_nl", (32, 18), Some(20), true;
     /// GGUF's IQ4_XS.
-    Iq4Xs = "IQ4_XS", (256, 136), Some(23), true;
+    Iq4Xs = "iq4_xs", (256, 136), Some(23), true;
     /// GGUF's MXFP4, whose blocks hold their own scales.
-    GgufMxfp4 = "GGUF MXFP4", (32, 17), Some(39), true;
+    GgufMxfp4 = "gguf_mxfp4", (32, 17), Some(39), true;
 }
 
 /// Twice the value of each E2M1 code, which makes them integers.

@@ -128,8 +128,9 @@ impl Reader<'_> {
         match self.tensor(name, shape)? {
             (format, tensor) if format.float_type().is_some() => Ok(tensor),
             (format, _) => Err(self.error(format!(
-                "`{}{name}` has type {format}, expected f32, f16 or bf16",
-                self.prefix
+                "`{}{name}` has type {}, expected f32, f16 or bf16",
+                self.prefix,
+                types::name_of(format)
             ))),
         }
     }

@@ -39,9 +39,18 @@ pub(super) fn block(number: u32) -> Option<(usize, usize)> {
 
 pub(super) fn name(number: u32) -> String {
     match (WeightFormat::from_gguf_type(number), OTHERS.iter().find(|it| it.0 == number)) {
-        (Some(format), _) => format.to_string().replace("GGUF ", ""),
+        (Some(format), _) => name_of(format),
         (None, Some(other)) => other.1.to_owned(),
         (None, None) => format!("number {number}"),
+    }
+}
+
+/// A quantised format is in capitals, as in the names of GGUF files.
+pub(super) fn name_of(format: WeightFormat) -> String {
+    let name = format.to_string();
+    match format.float_type() {
+        Some(_) => name,
+        None => name.trim_start_matches("gguf_").to_uppercase(),
     }
 }
 

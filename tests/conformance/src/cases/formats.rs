@@ -118,7 +118,7 @@ pub fn not_finite(context: &Context) -> Checked {
 /// A GPU refuses at set-up what it does not run, and says what it does.
 pub fn refused_on_a_gpu(context: &Context) -> Checked {
     let refusals =
-        [(Precision::F32, "Q4_K weights only in bf16"), (Precision::Int8, "needs a CPU backend")];
+        [(Precision::F32, "q4_k weights only in bf16"), (Precision::Int8, "needs a CPU backend")];
     each(refusals, |&(precision, reason)| {
         let experts = Experts::new(WeightFormat::Q4K, precision, &[1], [32, 32], context.seed);
         let outcome = context.device.run(&experts.job(Content::Exact)).map(drop);
