@@ -92,8 +92,11 @@ impl Tracing {
         if let [gate, up, down] = workload.formats()[..]
             && let Some(dtype) = gate.float_type().filter(|_| gate == up && up == down)
         {
-            options =
-                options.expert_size(dtype, workload.experts[0].width(), workload.hidden.cols());
+            options = options.expert_size(
+                dtype,
+                workload.experts[0].intermediate_size(),
+                workload.hidden.cols(),
+            );
         }
         let spans = (steps as usize).saturating_mul(STAGES.len() + 2 * rounds);
         let options = options.capacity(spans.min(MAX_SPANS));

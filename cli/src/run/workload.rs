@@ -52,9 +52,9 @@ impl Workload {
             layers: config.layers().unwrap_or(layer + 1),
             spec: config.spec,
             hidden,
-            gate: Gate::Weights(block.router),
-            gate_bias: block.router_bias,
-            selection_bias: block.selection_bias,
+            gate: Gate::Weights(block.gate),
+            gate_bias: block.gate_bias,
+            selection_bias: block.bias,
             activations: [block.activation, block.shared_activation],
             precision: Precision::F32,
             is_f16: model.is_f16(),
@@ -137,7 +137,8 @@ impl Workload {
 
     /// The experts' multiply-adds for one token.
     pub fn token_cost(&self) -> usize {
-        let cost = |it: &StoredExpert| it.formats().len() * it.width() * self.hidden.cols();
+        let cost =
+            |it: &StoredExpert| it.formats().len() * it.intermediate_size() * self.hidden.cols();
         self.spec.top_k * self.experts.first().map_or(0, cost)
             + self.shared.as_ref().map_or(0, cost)
     }

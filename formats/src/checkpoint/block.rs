@@ -42,9 +42,9 @@ pub(crate) fn load(
     let experts = module.experts(config.spec.experts, width)?;
     let shared_expert = shared.as_ref().map(|(name, width)| module.shared(name, *width));
     let block = StoredBlock {
-        router,
-        router_bias,
-        selection_bias,
+        gate: router,
+        gate_bias: router_bias,
+        bias: selection_bias,
         experts,
         activation,
         shared: shared_expert.transpose()?,

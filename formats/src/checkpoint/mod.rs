@@ -197,10 +197,10 @@ fn plain(block: StoredBlock) -> Option<Block> {
         Some(shared) => Some(shared.plain()?),
         None => None,
     };
-    (is_silu && block.router_bias.is_none()).then_some(Block {
+    (is_silu && block.gate_bias.is_none()).then_some(Block {
         experts: block.experts.iter().map(StoredExpert::plain).collect::<Option<_>>()?,
-        gate: block.router,
-        bias: block.selection_bias,
+        gate: block.gate,
+        bias: block.bias,
         shared,
         shared_gate: block.shared_gate,
     })

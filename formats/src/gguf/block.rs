@@ -46,9 +46,9 @@ impl Gguf {
             shared_gate = gate.map(|gate| gate.reshaped(&[1, hidden]));
         }
         let block = StoredBlock {
-            router,
-            router_bias,
-            selection_bias,
+            gate: router,
+            gate_bias: router_bias,
+            bias: selection_bias,
             experts,
             activation: config.activation(layer)?,
             shared,

@@ -83,8 +83,8 @@ impl<T> StoredExpert<T> {
         self.matrices().flat_map(Matrix::tensors)
     }
 
-    /// The intermediate size.
-    pub fn width(&self) -> usize {
+    /// The number of outputs of the up projection, which is that of inputs of the down projection.
+    pub fn intermediate_size(&self) -> usize {
         self.down.shape[1]
     }
 
@@ -107,7 +107,7 @@ impl StoredExpert {
             let is_plain = matrix.encoding == Encoding::Float && matrix.bias.is_none();
             is_plain.then(|| matrix.codes.clone())
         };
-        let (up, down, width) = (plain(&self.up)?, plain(&self.down)?, self.width());
+        let (up, down, width) = (plain(&self.up)?, plain(&self.down)?, self.intermediate_size());
         match &self.gate {
             Gate::Apart(gate) => Some(Mlp::new(plain(gate)?, up, down)),
             Gate::FirstHalf => {

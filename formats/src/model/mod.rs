@@ -16,12 +16,12 @@ pub use expert::StoredExpert;
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct StoredBlock {
-    /// The router's linear layer, `[logits, hidden]`.
-    pub router: Tensor,
+    /// The router's linear layer, `[logits, hidden]`, for a [`Projection`](moeity_core::Projection).
+    pub gate: Tensor,
     /// That layer's bias, for [`Projection::bias`](moeity_core::Projection::bias) (gpt-oss).
-    pub router_bias: Option<Tensor>,
-    /// The selection bias, for [`RouteInput::bias`](moeity_core::RouteInput::bias).
-    pub selection_bias: Option<Tensor>,
+    pub gate_bias: Option<Tensor>,
+    /// The router's selection bias, for [`RouteInput::bias`](moeity_core::RouteInput::bias).
+    pub bias: Option<Tensor>,
     /// The routed experts, all stored alike.
     pub experts: Vec<StoredExpert>,
     /// What lies between their products.

@@ -43,7 +43,7 @@ pub fn models(dialect: &str) -> [Draft; 2] {
 }
 
 fn outputs(block: &StoredBlock) -> Vec<Vec<u32>> {
-    block.experts.iter().map(|expert| output(expert, block.router.cols())).collect()
+    block.experts.iter().map(|expert| output(expert, block.gate.cols())).collect()
 }
 
 #[test]
@@ -137,7 +137,7 @@ fn every_tensor_is_a_part_of_the_mapped_file() {
         let Some(file) = files.iter().find(|it| it.exists()) else { continue };
         let block = block(if *file == files[0] { file } else { &entry }).unwrap();
         // With the file's bytes at one offset from their addresses, none of them is a copy.
-        let (content, router) = (fs::read(file).unwrap(), block.router.bytes());
+        let (content, router) = (fs::read(file).unwrap(), block.gate.bytes());
         let offset = content.windows(64).position(|it| it == &router[..64]).unwrap();
         for tensor in block.experts.iter().chain(&block.shared).flat_map(|it| it.tensors()) {
             let start = (tensor.bytes().as_ptr().addr() + offset) - router.as_ptr().addr();

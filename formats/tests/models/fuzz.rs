@@ -52,7 +52,7 @@ fn a_damaged_gguf_file_is_refused_or_runs() {
             Ok(block) => {
                 readable += 1;
                 for expert in block.experts.last().into_iter().chain(&block.shared) {
-                    output(expert, block.router.cols());
+                    output(expert, block.gate.cols());
                 }
             }
         }

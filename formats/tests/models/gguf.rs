@@ -105,7 +105,7 @@ fn gpt_oss_has_biases_and_its_own_activation() {
         .tensor("ffn_down_exps.bias", F32, &[4, 64]);
     let block = file.block().unwrap();
     assert_eq!(block.activation, Activation::SwigluOai { alpha: 1.702, limit: 7.0 });
-    assert_eq!(block.router_bias.unwrap().bytes(), file.tensors["blk.1.ffn_gate_inp.bias"].2);
+    assert_eq!(block.gate_bias.unwrap().bytes(), file.tensors["blk.1.ffn_gate_inp.bias"].2);
     let last = block.experts[3].tensors().last().unwrap();
     assert_eq!(last.bytes(), &file.tensors["blk.1.ffn_down_exps.bias"].2[3 * 64 * 4..]);
     assert_refused(file.without("ffn_up_exps.bias").block(), "no tensor `blk.1.ffn_up_exps.bias`");
@@ -129,7 +129,7 @@ fn fused_experts_compute_the_same_and_a_shared_one_may_be_gated() {
     assert_eq!(output(&ours.experts[2], 64), output(&theirs.experts[2], 64));
     assert_ne!(output(&ours.experts[2], 64), output(&theirs.experts[1], 64));
     assert_eq!(
-        (ours.shared.unwrap().width(), ours.shared_gate.unwrap().shape()),
+        (ours.shared.unwrap().intermediate_size(), ours.shared_gate.unwrap().shape()),
         (96, &[1, 64][..])
     );
     assert_refused(apart.without("ffn_gate_inp_shexp.weight").block(), "ffn_gate_inp_shexp");
