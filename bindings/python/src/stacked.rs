@@ -33,11 +33,11 @@ impl Stacked {
         has_scales: bool,
     ) -> Result<Self> {
         let pairing: Pairing = match gate {
-            "first_half" => MlpWeights::concatenated,
-            "even_rows" => MlpWeights::interleaved,
-            "none" => MlpWeights::ungated,
+            "concatenated" => MlpWeights::concatenated,
+            "interleaved" => MlpWeights::interleaved,
+            "ungated" => MlpWeights::ungated,
             _ => {
-                let reason = format!("is {gate:?}, not first_half, even_rows or none");
+                let reason = format!("is {gate:?}, not concatenated, interleaved or ungated");
                 return Err(invalid("gate", reason));
             }
         };

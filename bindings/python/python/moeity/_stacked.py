@@ -18,7 +18,7 @@ _PRECISIONS = {torch.bfloat16: "bf16", torch.float16: "f16"}
 class Form(NamedTuple):
     """What the weights do not say of themselves."""
 
-    gate: str = "first_half"
+    gate: str = "concatenated"
     activation: str = "silu"
     constants: tuple[float, ...] = ()
     is_transposed: bool = False

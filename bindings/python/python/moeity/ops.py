@@ -139,11 +139,11 @@ def _experts(
     down_scales: Tensor | None = None,
     up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
-    gate: str = "first_half",
+    gate: str = "concatenated",
     activation: str = "silu",
     constants: Sequence[float] | None = None,
     transposed: bool = False,
-    block: Sequence[int] | None = None,
+    scale_block: Sequence[int] | None = None,
 ) -> Tensor:
     if (up_scales is not None) != (up.element_size() == 1):
         raise ValueError("`up_scales` must be given if and only if `up` is quantised")
@@ -154,7 +154,7 @@ def _experts(
         *_pair("bias", up_bias, down_bias),
     ]
     refuse_gradients(*tensors)
-    form = Form(gate, activation, tuple(constants or ()), transposed, tuple(block or ()))
+    form = Form(gate, activation, tuple(constants or ()), transposed, tuple(scale_block or ()))
     routes = ids.contiguous(), weights.float().contiguous()
     with _WORKSPACE.lock:
         if (binding := _BINDINGS.get(id(down))) is None:

@@ -38,7 +38,7 @@ def _probes() -> Tensor:
 def _ours(form: Form) -> Tensor:
     """By the kernel itself, with an expert whose matrices only pass values on."""
     identity = torch.eye(2, dtype=torch.float32, device="cpu")[None]
-    up = identity[:, :1] if form.gate == "none" else identity
+    up = identity[:, :1] if form.gate == "ungated" else identity
     mlp = borrow([up, identity[:, :, :1].contiguous()], form, torch.float32)
     values: Tensor = mlp(_probes())[:, 0]
     return values
@@ -47,10 +47,10 @@ def _ours(form: Form) -> Tensor:
 def _theirs(module: Any, gate: str) -> Tensor:
     # Rows of several values show where the module looks for the gate.
     pairs = _probes().view(-1, 4, 2)
-    if gate == "none":
+    if gate == "ungated":
         values: Tensor = module.act_fn(pairs[..., 0].contiguous())
     else:
-        values = module._apply_gate((pairs if gate == "even_rows" else pairs.mT).flatten(1))
+        values = module._apply_gate((pairs if gate == "interleaved" else pairs.mT).flatten(1))
     return values.flatten()
 
 
@@ -65,8 +65,8 @@ def _candidates(module: Any, gate: str) -> Iterator[Form]:
 @torch.no_grad()
 def recognize(module: Any) -> Form:
     """The form whose activation gives the module's own values."""
-    gate = "first_half" if getattr(module, "is_concatenated", True) else "even_rows"
-    gate = gate if getattr(module, "has_gate", True) else "none"
+    gate = "concatenated" if getattr(module, "is_concatenated", True) else "interleaved"
+    gate = gate if getattr(module, "has_gate", True) else "ungated"
     name = getattr(module, "act_fn", "_apply_gate")
     refusal = (
         f"moeity does not have the activation of {type(module).__name__} ({name}); "
