@@ -17,7 +17,7 @@ from surface import python, rust
 APIS: dict[str, tuple[tuple[str, ...], Callable[[Path], set[str]]]] = {
     "rust": (("moeity::", "moeity_formats::"), partial(rust.surface, ["moeity", "moeity_formats"])),
     "candle": (("moeity_candle::",), partial(rust.surface, ["moeity_candle"])),
-    "python": (("moeity.",), python.surface),
+    "python": (("moeity.", "torch.ops.moeity."), python.surface),
 }
 
 

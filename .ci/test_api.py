@@ -51,8 +51,12 @@ __all__ = ["Swapped", "swap"]
 @dataclass(kw_only=True)
 class Swapped:
     layer: int
+    _hook: int = field(default=0, init=False)
 def swap(model, **options): ...
 def unlisted(): ...
+# ops.py
+@_op("sort", fake)
+def _sort(ids, block=1): ...
 """
 PACKAGE_CHANGES = [
     ("bias: int = 1", "bias: int = 1, mask: int = 2", None),
@@ -61,6 +65,8 @@ PACKAGE_CHANGES = [
     ("spec: int", "spec: int = 0", None),
     ("    @property", "    def new(self, needed): ...\n    @property", None),
     ("def unlisted(): ...", "", None),
+    ("_hook", "_callback", None),
+    ("def _sort(", "def _order(", None),
     (", *, bias: int = 1", "", "route: takes bias by name"),
     ("logits", "scores", "route: takes logits by name"),
     ("layout: int = 0,", "more: int = 0, layout: int = 0,", "takes layout as argument 2"),
@@ -75,6 +81,9 @@ PACKAGE_CHANGES = [
     ("def swap(", "def replace(", "moeity.engine.swap: callable"),
     (", **options", "", "swap: takes more keywords"),
     ("layer: int", "layer: int\n    group: int", "Swapped(): requires group"),
+    ('_op("sort"', '_op("order"', "torch.ops.moeity.sort: callable"),
+    ("block=1", "rows=1", "torch.ops.moeity.sort: takes block by name"),
+    ("# ops.py", "# operators.py", "moeity.ops: registers ops"),
 ]
 
 

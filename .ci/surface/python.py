@@ -38,9 +38,14 @@ def signature(path: str, arguments: ast.arguments, is_bound: bool) -> Iterator[s
         yield f"{path}: takes more keywords"
 
 
+def is_parameter(field: ast.AnnAssign) -> bool:
+    options = field.value.keywords if isinstance(field.value, ast.Call) else []
+    return "init=False" not in map(ast.unparse, options)
+
+
 def fields(path: str, node: ast.ClassDef, is_kw_only: bool) -> Iterator[str]:
     """The constructor of a dataclass."""
-    own = [it for it in node.body if isinstance(it, ast.AnnAssign)]
+    own = [it for it in node.body if isinstance(it, ast.AnnAssign) and is_parameter(it)]
     names, values = [ast.arg(ast.unparse(it.target)) for it in own], [it.value for it in own]
     arguments = ast.arguments([], [], None, names, values, None, [])
     if not is_kw_only:
@@ -101,13 +106,28 @@ def describe(path: str, module: Path, name: str) -> Iterator[str]:
         yield f"{path}: attribute"
 
 
+def operators(namespace: str, module: Path) -> Iterator[str]:
+    """The PyTorch custom ops that a module registers with `@_op("name", ...)`."""
+    for node in read(module).values():
+        if not isinstance(node, Function):
+            continue
+        for mark in node.decorator_list:
+            if isinstance(mark, ast.Call) and ast.unparse(mark.func) == "_op":
+                path = f"torch.ops.{namespace}.{ast.literal_eval(mark.args[0])}"
+                yield from signature(path, node.args, is_bound=False)
+
+
 def surface(package: Path) -> set[str]:
-    """The names in `__all__` of the package and of its public modules."""
+    """The names in `__all__` of the package and of its public modules, and those modules' ops."""
     found: set[str] = set()
     for file in package.rglob("*.py"):
         module = file.parent if file.stem == "__init__" else file.with_suffix("")
         parts, listed = module.relative_to(package.parent).parts, read(module).get("__all__")
-        if all(map(is_public, parts)) and isinstance(listed, ast.Assign):
+        if not all(map(is_public, parts)):
+            continue
+        if ops := set(operators(package.name, module)):
+            found |= {f"{'.'.join(parts)}: registers ops", *ops}
+        if isinstance(listed, ast.Assign):
             for name in ast.literal_eval(listed.value):
                 found.update(describe(".".join([*parts, name]), module, name))
     return found
