@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from test_families import HIDDEN, ROUTED, TOKENS, modeling, moeity, tiny_config
+from test_families import HIDDEN, ROUTED, TOKENS, model_without_weights, moeity, tiny_config
 from transformers.core_model_loading import revert_weight_conversion
 
 REFUSED = {
@@ -19,14 +19,7 @@ REFUSED = {
 
 def last_block(family, config):
     """The model without weights, and its last block's parts by name, with random ones."""
-    kind = next(
-        kind
-        for name, kind in vars(modeling(family)).items()
-        if re.fullmatch(r"\w+(?<!PreTrained)Model", name)
-        and getattr(kind, "config_class", None) is type(config)
-    )
-    with torch.device("meta"):
-        model = kind(config)
+    model = model_without_weights(family, config)
     modules = [(name, it) for name, it in model.named_modules() if hasattr(it, "experts")]
     name, block = modules[-1] if modules else ("layers.0.mlp", torch.nn.Identity())
     # Granite's shared expert is beside the block.

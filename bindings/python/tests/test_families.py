@@ -114,8 +114,7 @@ def tiny_config(family, is_changed):
     return config, getattr(text, "text_config", text)
 
 
-def blocks_by_layer(family, config):
-    """The modules that hold a router and its experts, with no weights yet and no second stack."""
+def model_without_weights(family, config):
     kind = next(
         kind
         for name, kind in vars(modeling(family)).items()
@@ -123,7 +122,12 @@ def blocks_by_layer(family, config):
         and getattr(kind, "config_class", None) is type(config)
     )
     with torch.device("meta"):
-        model = kind(config)
+        return kind(config)
+
+
+def blocks_by_layer(family, config):
+    """The modules that hold a router and its experts, with no weights yet and no second stack."""
+    model = model_without_weights(family, config)
     blocks = {}
     for path, module in getattr(model, "encoder", model).named_modules():
         if hasattr(module, "experts") or type(module).__name__ == "JetMoeMoE":
