@@ -16,7 +16,8 @@ impl Event {
         Ok(Self { raw: backend.runtime().create_event()?, backend: backend.clone() })
     }
 
-    /// Moves the point to the end of what `stream` has queued. Waits queued before are unaffected.
+    /// Makes the event stand for all the work that `stream` has queued so far. Waits that were queued
+    /// earlier are not affected.
     pub fn record(&mut self, stream: &Stream) -> Result<()> {
         stream.serves(&self.backend)?;
         // SAFETY: the stream and the event are live, and of this runtime.

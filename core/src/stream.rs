@@ -57,8 +57,10 @@ impl Stream {
         unsafe { self.runtime().synchronize(self.raw) }
     }
 
-    /// Holds back this stream's later work until that before the event's last recording has run. The
-    /// host does not wait. If the event is of a capture, this stream becomes a branch of that graph.
+    /// Makes the work that is queued on this stream from now on wait for `event`, as it was last
+    /// recorded. The host does not wait.
+    ///
+    /// If the event was recorded while a graph was being captured, this stream joins that capture.
     pub fn wait(&self, event: &Event) -> Result<()> {
         self.serves(&event.backend)?;
         // SAFETY: the stream and the event are live, and of this runtime.

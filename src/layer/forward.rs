@@ -130,8 +130,8 @@ impl<'a, 'w> Forward<'a, 'w> {
         Self { shared: Some(SharedExpert::Bundled(expert)), ..self }
     }
 
-    /// Like [`Self::shared`], for a GEMM of your own. Its batch has the tokens as the rows of one
-    /// expert, and an index of only counts, offsets and the total.
+    /// Like [`Self::shared`], for any [`Experts`], such as a GEMM of your own. It gets all the tokens as
+    /// the rows of one expert. Its [`RowIndex`] has only `counts`, `offsets` and `total`.
     pub fn shared_by(self, expert: &'a mut dyn Experts) -> Self {
         Self { shared: Some(SharedExpert::Other(expert)), ..self }
     }

@@ -13,8 +13,8 @@ pub use weights::SlotWeights;
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Rebalanced {
-    /// The busiest rank's rows over the mean since the last rebalance, averaged over the layers
-    /// that have load. It is 1 if none has.
+    /// How uneven the load was since the last rebalance: the busiest rank's rows divided by the
+    /// mean of all ranks, averaged over the layers that have load. It is 1 if none has.
     pub recorded_imbalance: f64,
     /// The placement now in force, its imbalance for that load, and the moves that led to it.
     pub plan: Plan,
@@ -24,8 +24,8 @@ pub struct Rebalanced {
 /// experts' `weights` between the ranks, and updates `replicas`. All ranks call it between the
 /// same two steps. It waits and allocates.
 ///
-/// `all_to_all` gets a message for each rank, this one included, and returns the message from each
-/// rank, as [`Communicator::all_to_all`](crate::Communicator::all_to_all) does.
+/// `all_to_all` is how the ranks talk. It gets a message for each rank, this one included, and
+/// returns the message from each rank, as [`Communicator::all_to_all`](crate::Communicator::all_to_all) does.
 ///
 /// An argument that is wrong on one rank, or differs between ranks, is an error on all of them
 /// before any weight is written. If `all_to_all` fails, each layer has either its old weights and

@@ -8,6 +8,7 @@ use moeity_core::{DType, Error, Result, Stream, Topology, View, ViewMut};
 /// The tensors that [`rebalance`](crate::rebalance) moves in place: all that differs between two
 /// experts, such as codes, scales, zero points and biases. They move as bytes, so any format will do.
 ///
+/// A *slot* is a place for one expert on a rank.
 /// Every slot of a layer has the same types and shapes in the same order, on every rank. A layer
 /// without experts needs none.
 #[derive(Debug, Default)]
@@ -40,7 +41,8 @@ impl<'w> SlotWeights<'w> {
         Self::default()
     }
 
-    /// Adds a tensor of `layer` whose rows are those of all the rank's slots, one after another.
+    /// Adds a tensor of `layer` that holds all this rank's slots: the rows of slot 0, then as many of
+    /// slot 1, and so on.
     pub fn stacked(self, layer: usize, tensor: ViewMut<'w>) -> Self {
         self.add(layer, Tensor { slot: None, view: tensor })
     }

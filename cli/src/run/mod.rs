@@ -44,7 +44,7 @@ pub struct Args {
     /// The safetensors file to write, with `output`, `ids` and `weights`
     #[arg(long, value_name = "FILE")]
     output: Option<PathBuf>,
-    /// What the experts round their input and their inner row to [default: f32, or bf16 for quantised weights on a GPU]
+    /// What the experts round the inputs of their matrix products to [default: f32, or bf16 for quantised weights on a GPU]
     #[arg(long, value_enum)]
     precision: Option<Rounding>,
     /// Repeat the layer [default: once, or twice --rebalance-every]

@@ -121,7 +121,8 @@ impl<'a> TokenBatch<'a> {
         self.output.reborrow()
     }
 
-    /// Both at once. The input is `None` if the output's rows hold it, and are to be overwritten.
+    /// [`Self::input`] and [`Self::output`], borrowed together. The input is `None` if the batch is in
+    /// place: read it from the output's rows, and then overwrite them.
     pub fn input_and_output(&mut self) -> (Option<View<'_>>, ViewMut<'_>) {
         let is_apart = self.input.matrix != self.output.view.matrix;
         (is_apart.then_some(self.input), self.output.reborrow())

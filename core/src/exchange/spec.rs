@@ -176,8 +176,10 @@ impl ExchangeSpec {
         Self { transport, ..self }
     }
 
-    /// Chooses the protocol for decoding, over peer memory: rows leave without waiting for anyone's
-    /// counts, and a step takes four launches. Each inbox then has room for every rank's `max_tokens`.
+    /// Chooses the low-latency protocol, which suits the small batches of decoding and needs peer memory.
+    ///
+    /// A rank sends its rows without first waiting for the other ranks' counts, and a step takes four
+    /// kernel launches. The price is memory: each rank has room to receive every rank's `max_tokens`.
     pub fn low_latency(self) -> Self {
         Self { low_latency: true, ..self }
     }

@@ -92,8 +92,8 @@ impl<'a> Step<'a> {
         Self { exchange: Some(exchange), stream, progress }
     }
 
-    /// Leaves the step in its exchange, for [`Exchange::resume`]. Another dispatch before that ends
-    /// the exchange.
+    /// Releases the borrow of the exchange but keeps the step open, for [`Exchange::resume`] to
+    /// continue. Starting another dispatch before then is an error that ends the exchange.
     pub fn suspend(mut self) {
         let progress = self.progress;
         self.exchange().progress = Some(progress);

@@ -38,12 +38,13 @@ impl<'w> MlpWeights<'w> {
         Self { gate: Gate::Apart(gate), up, down }
     }
 
-    /// The first half of the outputs of `gate_up` are the gate's, as in transformers.
+    /// An expert whose gate and up projections are one matrix. The first half of its outputs are the
+    /// gate's, as in transformers' `gate_up_proj`.
     pub fn concatenated(gate_up: Weight<'w>, down: Weight<'w>) -> Self {
         Self { gate: Gate::FirstHalf, up: gate_up, down }
     }
 
-    /// The even outputs of `gate_up` are the gate's, as in gpt-oss.
+    /// Like [`Self::concatenated`], but the even outputs are the gate's, as in gpt-oss.
     pub fn interleaved(gate_up: Weight<'w>, down: Weight<'w>) -> Self {
         Self { gate: Gate::EvenRows, up: gate_up, down }
     }
@@ -53,8 +54,9 @@ impl<'w> MlpWeights<'w> {
         Self { gate: Gate::Absent, up, down }
     }
 
-    /// Each of `experts` whose matrices, scales and biases are stacked: `[E, N, K]` is a view of
-    /// `[E·N, K]`, and the biases are `[E, N]`.
+    /// Splits the stacked weights of E `experts` into each expert's own, without copying.
+    ///
+    /// Pass each `[E, N, K]` tensor of values or scales as a view of `[E·N, K]`, and the biases as `[E, N]`.
     pub fn unstack(&self, experts: usize) -> Result<Vec<Self>> {
         at_most("the number of experts", experts, MAX_EXPERTS + MAX_SHARED_EXPERTS)?;
         let expert = |index| {

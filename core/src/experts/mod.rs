@@ -25,7 +25,8 @@ pub trait Experts {
     /// Queues the work that turns each expert's input rows into its output rows.
     fn run(&mut self, stream: &Stream, batch: ExpertBatch<'_>) -> Result<()>;
 
-    /// Whether [`Self::run`] obeys [`ExpertBatch::gather`]. A layer then need not permute its tokens.
+    /// Whether [`Self::run`] can read each row's input from the unpermuted tokens, as
+    /// [`ExpertBatch::gather`] describes. A layer may then skip copying its tokens into expert order.
     fn can_gather(&self) -> bool {
         false
     }
@@ -81,9 +82,10 @@ impl<'a> RowIndex<'a> {
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Gather<'a> {
-    /// Each row's assignment. Its token is that divided by `ids_per_token`; a row with none is zeros.
+    /// Each row's position in the flattened `[tokens, ids_per_token]` ids, so that its token is
+    /// `indices[row] / ids_per_token`. The input of a row of padding is zeros.
     pub indices: View<'a>,
-    /// The assignments of one token.
+    /// The number of expert ids that each token has.
     pub ids_per_token: usize,
     /// Each row's f32 weight, for a spec with [`weight_on_input`](crate::Spec::weight_on_input()).
     /// It multiplies the token, and the product is rounded to the token's type.
@@ -91,7 +93,7 @@ pub struct Gather<'a> {
 }
 
 impl<'a> Gather<'a> {
-    /// By the [`indices`](crate::Sort::indices) of any layout but aiter's.
+    /// Gathers by the [`indices`](crate::Sort::indices) that a sort has written, in any layout but aiter's.
     pub fn new(indices: View<'a>, ids_per_token: usize) -> Self {
         Self { indices, ids_per_token, weights: None }
     }
@@ -143,7 +145,8 @@ impl<'a> ExpertBatch<'a> {
         Self { gather: Some(gather), ..Self::new(tokens, output, index) }
     }
 
-    /// Which row of the input each row of the output is computed from. `None` if it is its own.
+    /// Which input row each output row is computed from. It is `None` if the input is in expert order
+    /// already, so that output row i comes from input row i.
     pub fn gather(&self) -> Option<Gather<'a>> {
         self.gather
     }
@@ -154,7 +157,7 @@ impl<'a> ExpertBatch<'a> {
         Self { scales: Some(RowScales { view: scales, is_column_major: false }), ..self }
     }
 
-    /// Like [`Self::with_scales`], where a row's scales form a column: `[n, at least rows]`.
+    /// Like [`Self::with_scales`], for transposed scales: `[scales of a row, at least the rows]`.
     pub fn with_scales_column_major(self, scales: View<'a>) -> Self {
         Self { scales: Some(RowScales { view: scales, is_column_major: true }), ..self }
     }
@@ -174,7 +177,8 @@ impl<'a> ExpertBatch<'a> {
         self.output.reborrow()
     }
 
-    /// Both at once. The input is `None` if the output's rows hold it, and are to be overwritten.
+    /// [`Self::input`] and [`Self::output`], borrowed together. The input is `None` if the batch is in
+    /// place: read it from the output's rows, and then overwrite them.
     pub fn input_and_output(&mut self) -> (Option<View<'_>>, ViewMut<'_>) {
         (self.input, self.output.reborrow())
     }

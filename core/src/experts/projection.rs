@@ -30,8 +30,10 @@ impl<'w> Projection<'w> {
         Self { bias: Some(bias), ..self }
     }
 
-    /// Loads the kernels that multiply on a GPU's matrix cores, which then take any input that has the weight's
-    /// 16-bit type. Nothing is rounded, but the sums' last bits differ. Other inputs and other devices are not affected.
+    /// Multiplies on a GPU's matrix cores (tensor cores) whenever the input and the weight are both
+    /// f16 or both bf16, and loads the kernels for that.
+    ///
+    /// No input is rounded, but the last bits of the sums change. Other types and CPUs are not affected.
     pub fn on_matrix_cores(self) -> Result<Self> {
         let may_use_matrix_cores = self.weight.dtype() != DType::F32;
         if may_use_matrix_cores {

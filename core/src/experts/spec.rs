@@ -10,9 +10,9 @@ use crate::{Error, Result};
 #[non_exhaustive]
 #[must_use]
 pub struct MlpSpec {
-    /// What lies between the products.
+    /// The function between the gate and up projections and the down projection.
     pub activation: Activation,
-    /// What the products' inputs are rounded to.
+    /// What the inputs of the matrix products are rounded to.
     pub precision: Precision,
 }
 
@@ -22,18 +22,19 @@ impl MlpSpec {
         Self::default()
     }
 
-    /// Puts `activation` between the products.
+    /// Sets the activation function.
     pub fn activation(self, activation: Activation) -> Self {
         Self { activation, ..self }
     }
 
-    /// Computes the products in `precision`.
+    /// Sets what the inputs of the matrix products are rounded to.
     pub fn precision(self, precision: Precision) -> Self {
         Self { precision, ..self }
     }
 }
 
-/// What the input row and the inner row are rounded to. Sums are always in f32, or exact.
+/// What an expert rounds the inputs of its matrix products to: the token, and the activation's
+/// output. The products are always summed in f32, or exactly.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Precision {
@@ -60,9 +61,11 @@ impl fmt::Display for Precision {
     }
 }
 
-/// From the gate's product g and the up product u to an expert's inner value. σ is the sigmoid.
+/// An expert's activation function, whose result is the input of the down projection.
 ///
-/// An expert with no gate applies the factor that depends on g to u instead, and has no other.
+/// Below, g is an output of the gate projection, u is the matching output of the up projection, and
+/// σ is the sigmoid. An [ungated](crate::MlpWeights::ungated) expert applies only the function of g,
+/// and applies it to u: `ReluSquared` is then relu(u)².
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub enum Activation {
@@ -87,16 +90,16 @@ pub enum Activation {
     },
     /// c · σ(alpha · c) · (clamp(u, ±limit) + 1), where c is min(g, limit) (gpt-oss).
     SwigluOai {
-        /// 1.702 in gpt-oss.
+        /// The slope inside the sigmoid: 1.702 in gpt-oss.
         alpha: f32,
-        /// 7 in gpt-oss.
+        /// The bound on g and u: 7 in gpt-oss.
         limit: f32,
     },
     /// a · tanh(g / a) · σ(g) · b · tanh(u / b) (Kimi K3).
     Situ {
-        /// a.
+        /// The soft cap on g, which is a above.
         gate_cap: f32,
-        /// b. Without it, the last two factors are u.
+        /// The soft cap on u, which is b above. Without it, u replaces b · tanh(u / b).
         up_cap: Option<f32>,
     },
 }

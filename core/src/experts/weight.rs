@@ -7,6 +7,8 @@ use crate::{DType, Error, Result, Stream, View};
 
 /// A matrix of N outputs by K inputs, in any [`WeightFormat`]. It is read in place, never copied.
 ///
+/// In a quantised matrix, the *codes* are the stored values, which the *scales* multiply.
+///
 /// Its types and shapes are checked when a [`GatedMlp`](crate::GatedMlp) is made of it.
 #[derive(Clone, Copy, Debug)]
 #[must_use]
@@ -34,7 +36,7 @@ pub(crate) enum Outputs {
 }
 
 impl<'w> Weight<'w> {
-    /// `[N, K]` of f32, f16 or bf16, as PyTorch's linear layers have it.
+    /// A float matrix: `[N, K]` of f32, f16 or bf16, as PyTorch's linear layers have it.
     pub fn float(values: View<'w>) -> Self {
         let format = match values.dtype() {
             DType::F16 => WeightFormat::F16,
@@ -44,25 +46,28 @@ impl<'w> Weight<'w> {
         Self::of(format, values, None)
     }
 
-    /// `[K, N]` of f32, f16 or bf16, as gpt-oss and Llama 4 have it.
+    /// A transposed float matrix: `[K, N]` of f32, f16 or bf16, as gpt-oss and Llama 4 have it.
     pub fn transposed(values: View<'w>) -> Self {
         Self { is_transposed: true, ..Self::float(values) }
     }
 
-    /// E4M3 `[N, K]`, times a scale for each `block` of rows and columns. The last blocks may be
-    /// partial. Scales by channel have the block `[1, K]`, and one for the tensor has `[N, K]`.
+    /// An FP8 matrix: `codes` are E4M3 `[N, K]`, with a scale for each `block` of `[rows, columns]`.
+    /// The last blocks may be partial. Per-channel scales have the block `[1, K]`, and a per-tensor
+    /// scale has `[N, K]`.
     ///
     /// `scales` are f32, f16, bf16, or u8 for UE8M0. A block is as wide as the matrix, or a multiple of 32.
     pub fn fp8(codes: View<'w>, scales: View<'w>, block: [usize; 2]) -> Self {
         Self { block, ..Self::of(WeightFormat::Fp8, codes, Some(scales)) }
     }
 
-    /// u8 `[N, K/2]` with the low nibble first, and u8 exponents `[N, K/32]`.
+    /// An MXFP4 matrix: `codes` are u8 `[N, K/2]` with the low nibble first, and `scales` are u8
+    /// exponents `[N, K/32]`.
     pub fn mxfp4(codes: View<'w>, scales: View<'w>) -> Self {
         Self::of(WeightFormat::Mxfp4, codes, Some(scales))
     }
 
-    /// u8 `[N, K/2]`, and E4M3 `[N, K/16]` that `factor` multiplies: ModelOpt's `weight_scale_2`.
+    /// An NVFP4 matrix: `codes` are u8 `[N, K/2]`, and `scales` are E4M3 `[N, K/16]`. `factor`, which
+    /// is ModelOpt's `weight_scale_2`, multiplies every scale.
     pub fn nvfp4(codes: View<'w>, scales: View<'w>, factor: f32) -> Self {
         Self { global_scale: [factor, 1.0], ..Self::of(WeightFormat::Nvfp4, codes, Some(scales)) }
     }
@@ -72,18 +77,19 @@ impl<'w> Weight<'w> {
         Self { global_scale: [1.0, divisor], ..Self::nvfp4(codes, scales, 1.0) }
     }
 
-    /// i32 `[N, K/8]` with the low nibble first, and float scales `[N, K/G]`. A group of G columns is
-    /// the whole row, or a multiple of 32. `zero_points` are i32 `[N/8, K/G]`, and else 8.
+    /// A matrix in compressed-tensors' INT4: `codes` are i32 `[N, K/8]` with the low nibble first, and
+    /// `scales` are floats `[N, K/G]`. The group size G is K or a multiple of 32. `zero_points` are
+    /// i32 `[N/8, K/G]`; without them, every zero point is 8.
     pub fn int4(codes: View<'w>, scales: View<'w>, zero_points: Option<View<'w>>) -> Self {
         Self { zero_points, ..Self::of(WeightFormat::Int4, codes, Some(scales)) }
     }
 
-    /// N rows of bytes, each a run of ggml's blocks in a quantised `format`.
+    /// A quantised GGUF matrix: `blocks` has N rows of u8, each a run of ggml's blocks in `format`.
     pub fn gguf(format: WeightFormat, blocks: View<'w>) -> Self {
         Self::of(format, blocks, None)
     }
 
-    /// Adds N floats to the product.
+    /// Adds a bias of N floats, one for each output.
     pub fn bias(self, bias: View<'w>) -> Self {
         Self { bias: Some(bias), ..self }
     }

@@ -47,8 +47,8 @@ pub(crate) enum Encoding {
 }
 
 impl<T> StoredExpert<T> {
-    /// What a [`GatedMlp`](moeity_core::GatedMlp) takes. `view` shows each tensor as its
-    /// [`rows`](Tensor::rows) by its [`cols`](Tensor::cols); for a CPU it is [`Tensor::view`].
+    /// The expert's weights, for a [`GatedMlp`](moeity_core::GatedMlp). `view` makes a view of each
+    /// tensor, with its [`rows`](Tensor::rows) and [`cols`](Tensor::cols). On a CPU, pass [`Tensor::view`].
     pub fn weights<'w>(
         &'w self,
         view: impl Fn(&'w T) -> moeity_core::Result<View<'w>>,
@@ -62,7 +62,8 @@ impl<T> StoredExpert<T> {
         })
     }
 
-    /// The same expert, with what `convert` makes of each of [`Self::tensors`], in their order.
+    /// The same expert with each tensor converted, for instance copied to a GPU. `convert` is called
+    /// in the order of [`Self::tensors`].
     pub fn try_map<U, E>(
         &self,
         mut convert: impl FnMut(&T) -> Result<U, E>,

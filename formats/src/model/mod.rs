@@ -12,7 +12,7 @@ use crate::gguf::{self, Gguf};
 use crate::{Error, ModelConfig, Result, Tensor};
 pub use expert::StoredExpert;
 
-/// One layer's MoE block, mapped. Its experts may be quantised.
+/// One layer's MoE block, memory-mapped from the model's files. Its experts may be quantised.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct StoredBlock {
@@ -24,11 +24,11 @@ pub struct StoredBlock {
     pub bias: Option<Tensor>,
     /// The routed experts, all stored alike.
     pub experts: Vec<StoredExpert>,
-    /// What lies between their products.
+    /// The routed experts' activation function.
     pub activation: Activation,
     /// The shared experts, as one wide expert.
     pub shared: Option<StoredExpert>,
-    /// What lies between its products.
+    /// The shared expert's activation function.
     pub shared_activation: Activation,
     /// `[1, hidden]`: the sigmoid of its product with a token weighs the shared expert (Qwen).
     pub shared_gate: Option<Tensor>,
