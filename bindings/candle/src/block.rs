@@ -87,6 +87,9 @@ impl Workspace {
 
     /// Loads the block of `layer`, with this rank's experts. `vb` is at the block's own prefix, such
     /// as `model.layers.3.mlp`; its type is the weights', and need not be the activations'.
+    ///
+    /// The experts are gated, with SiLU, which no tensor can confirm. A tensor of a known name that
+    /// would change the result and go unused, such as an expert's bias or scale, is an error.
     pub fn block(&self, layer: usize, vb: VarBuilder<'_>) -> Result<MoeBlock> {
         let Shared { spec, experts, context, .. } = &*self.0;
         let weights = Weights::load(&vb, spec.experts, experts.clone())?;

@@ -17,6 +17,7 @@
 mod block;
 mod context;
 mod gguf;
+mod names;
 mod stages;
 mod storage;
 mod views;

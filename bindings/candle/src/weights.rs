@@ -2,26 +2,20 @@
 
 use std::ops::Range;
 
-use candle_core::{DType, Result, Tensor};
+use candle_core::{DType, Error, Result, Tensor};
 use candle_nn::VarBuilder;
 use moeity::MlpWeights;
 
 use crate::context::Context;
 use crate::views::BlockViews;
-use crate::{OrCandle, invalid};
+use crate::{OrCandle, invalid, names};
 
-const GATES: [&str; 3] = ["gate.weight", "router.layer.weight", "router.weight"];
-const BIAS: &str = "gate.e_score_correction_bias";
-/// Gate and up rows, then down, of all experts in one tensor each.
-const FUSED: [[&str; 2]; 2] = [
-    ["input_linear.weight", "output_linear.weight"],
-    ["experts.gate_up_proj", "experts.down_proj"],
-];
-const PROJECTIONS: [[&str; 3]; 2] = [["gate_proj", "up_proj", "down_proj"], ["w1", "w3", "w2"]];
+const QUANTISED: &str = "a part of quantised weights";
 
 /// Copies that no other tensor shares, so nothing can write or replace their storage.
 pub struct Weights {
     gate: Tensor,
+    gate_bias: Option<Tensor>,
     bias: Option<Tensor>,
     /// Gate, up and down of each of this rank's experts.
     experts: Vec<[Tensor; 3]>,
@@ -35,23 +29,23 @@ fn private(tensor: Tensor) -> Result<Tensor> {
 
 impl Weights {
     pub fn load(vb: &VarBuilder<'_>, all: usize, own: Range<usize>) -> Result<Self> {
-        let optional = |name, dtype| {
-            vb.contains_tensor(name)
-                .then(|| private(vb.get_unchecked_dtype(name, dtype)?))
-                .transpose()
-        };
-        let gate = GATES.into_iter().find_map(|name| optional(name, vb.dtype()).transpose());
-        let absent =
-            || invalid("vb", format!("has no router, such as {}.{}", vb.prefix(), GATES[0]));
-        let shared = ["shared_experts", "shared_expert"].map(|name| vb.pp(name));
-        let shared = shared.iter().find(|vb| vb.contains_tensor("gate_proj.weight"));
+        let has_weight = |name: &&str| vb.contains_tensor(&format!("{name}.weight"));
+        let router = names::ROUTERS.into_iter().find(has_weight).ok_or_else(|| {
+            invalid("vb", format!("has no router, such as {}", path(vb, "gate.weight")))
+        })?;
+        for (what, names) in names::UNSUPPORTED {
+            refuse(vb, "", names, what)?;
+        }
+        refuse(vb, router, &names::QUANTISED, QUANTISED)?;
+        refuse_extras(vb, names::SHARED_GATE)?;
         Ok(Self {
-            gate: gate.ok_or_else(absent)??,
-            // Rounding it would change which experts are chosen.
-            bias: optional(BIAS, DType::F32)?,
+            gate: weight(vb, router)?,
+            // Rounding a bias would change which experts are chosen.
+            gate_bias: optional(vb, &format!("{router}.bias"), DType::F32)?,
+            bias: selection_bias(vb)?,
             experts: experts(vb, all, own)?,
-            shared: shared.map(mlp).transpose()?,
-            shared_gate: optional("shared_expert_gate.weight", vb.dtype())?,
+            shared: shared(vb)?,
+            shared_gate: optional(vb, &format!("{}.weight", names::SHARED_GATE), vb.dtype())?,
         })
     }
 
@@ -63,7 +57,7 @@ impl Weights {
         };
         Ok(BlockViews {
             gate: view(&self.gate)?,
-            gate_bias: None,
+            gate_bias: self.gate_bias.as_ref().map(view).transpose()?,
             bias: self.bias.as_ref().map(view).transpose()?,
             experts: self.experts.iter().map(expert).collect::<Result<_>>()?,
             shared: self.shared.as_ref().map(expert).transpose()?,
@@ -73,24 +67,87 @@ impl Weights {
     }
 }
 
+fn path(vb: &VarBuilder<'_>, name: &str) -> String {
+    format!("{}.{name}", vb.prefix()).trim_start_matches('.').to_owned()
+}
+
+fn unsupported(vb: &VarBuilder<'_>, name: &str, what: &str) -> Error {
+    invalid("vb", format!("has `{}`, {what}, which a block cannot use", path(vb, name)))
+}
+
+/// The first name of `stem` and an ending that is a tensor's.
+fn find(vb: &VarBuilder<'_>, stem: &str, endings: &[&str]) -> Option<String> {
+    endings.iter().map(|ending| format!("{stem}{ending}")).find(|name| vb.contains_tensor(name))
+}
+
+fn refuse(vb: &VarBuilder<'_>, stem: &str, endings: &[&str], what: &str) -> Result<()> {
+    find(vb, stem, endings).map_or(Ok(()), |name| Err(unsupported(vb, &name, what)))
+}
+
+/// Refuses a projection that is more than one matrix of floats.
+fn refuse_extras(vb: &VarBuilder<'_>, projection: &str) -> Result<()> {
+    refuse(vb, projection, &names::BIASES, "a bias outside the router")?;
+    refuse(vb, projection, &names::QUANTISED, QUANTISED)
+}
+
+fn weight(vb: &VarBuilder<'_>, projection: &str) -> Result<Tensor> {
+    private(vb.pp(projection).get_unchecked("weight")?)
+}
+
+fn optional(vb: &VarBuilder<'_>, name: &str, dtype: DType) -> Result<Option<Tensor>> {
+    vb.contains_tensor(name).then(|| private(vb.get_unchecked_dtype(name, dtype)?)).transpose()
+}
+
+fn selection_bias(vb: &VarBuilder<'_>) -> Result<Option<Tensor>> {
+    match (find(vb, "", &names::SELECTION_BIASES), vb.prefix().rsplit_once('.')) {
+        (Some(name), _) => optional(vb, &name, DType::F32),
+        (None, Some((layer, _))) => {
+            optional(&vb.set_prefix(layer), names::BIAS_IN_LAYER, DType::F32)
+        }
+        (None, None) => Ok(None),
+    }
+}
+
 fn mlp(vb: &VarBuilder<'_>) -> Result<[Tensor; 3]> {
-    let names = PROJECTIONS[usize::from(vb.contains_tensor("w1.weight"))];
-    let [gate, up, down] = names.map(|name| private(vb.pp(name).get_unchecked("weight")?));
+    names::PROJECTIONS.as_flattened().iter().try_for_each(|name| refuse_extras(vb, name))?;
+    let names = names::PROJECTIONS[usize::from(vb.contains_tensor("w1.weight"))];
+    let [gate, up, down] = names.map(|name| weight(vb, name));
     Ok([gate?, up?, down?])
 }
 
+fn shared(vb: &VarBuilder<'_>) -> Result<Option<[Tensor; 3]>> {
+    let endings = [&[".weight", ""][..], &names::QUANTISED].concat();
+    let mut found = None;
+    for vb in names::SHARED_EXPERTS.map(|name| vb.pp(name)) {
+        let has_gate = names::PROJECTIONS.iter().any(|it| find(&vb, it[0], &endings).is_some());
+        if has_gate && found.is_none() {
+            found = Some(mlp(&vb)?);
+            continue;
+        }
+        let what =
+            if has_gate { "a second shared expert" } else { "a fused or ungated shared expert" };
+        names::DOWN_PROJECTIONS.iter().try_for_each(|down| refuse(&vb, down, &endings, what))?;
+    }
+    Ok(found)
+}
+
 fn experts(vb: &VarBuilder<'_>, all: usize, own: Range<usize>) -> Result<Vec<[Tensor; 3]>> {
-    let Some([gate_up, down]) = FUSED.into_iter().find(|names| vb.contains_tensor(names[0])) else {
+    for name in names::FUSED.as_flattened() {
+        refuse_extras(vb, name.trim_end_matches(".weight"))?;
+    }
+    let Some(names) = names::FUSED.into_iter().find(|names| vb.contains_tensor(names[0])) else {
         return own.map(|id| mlp(&vb.pp("experts").pp(id))).collect();
     };
-    let (gate_up, down) = (vb.get_unchecked(gate_up)?, vb.get_unchecked(down)?);
+    let (gate_up, down) = (vb.get_unchecked(names[0])?, vb.get_unchecked(names[1])?);
     let (count, hidden, inner) = down.dims3()?;
     if count != all || gate_up.dims() != [all, 2 * inner, hidden] {
+        let [first, second] = names.map(|name| path(vb, name));
         let shapes = format!("{:?} and {:?}", gate_up.dims(), down.dims());
-        return Err(invalid(
-            "vb",
-            format!("has experts of shapes {shapes}, which are not those of {all} experts"),
-        ));
+        let reason = format!(
+            "has `{first}` and `{second}` of shapes {shapes}, which are not those of {all} experts \
+             as [experts, outputs, inputs]"
+        );
+        return Err(invalid("vb", reason));
     }
     let expert = |id: usize| {
         let half = |first| private(gate_up.get(id)?.narrow(0, first, inner)?);

@@ -1,5 +1,6 @@
 //! The stages and the block, on the CPU and on a GPU if the build and the machine have one.
 
+mod families;
 mod gguf;
 
 use std::collections::HashMap;
