@@ -17,6 +17,8 @@ from ..part import Task, Verdict, verdict_of
 FORMATS = ("bf16", "fp8", "mxfp4", "q4_k")
 # The aim on an H100: at so many tokens, a layer in bf16 is so many times as fast as PyTorch's.
 AIM_TOKENS, AIM = 8192, 1.2
+# And up to so many tokens, the weights are read at this share of a copy's rate.
+READ_AIM_TOKENS, READ_AIMS = 64, {"bf16": 0.8, "fp8": 0.8, "mxfp4": 0.6, "q4_k": 0.6}
 # Of the part's time, so that a kernel that hangs leaves some for the rest.
 COMPILING_SHARE, FORMAT_SHARE = 0.35, 0.15
 # By format and tokens.
@@ -39,7 +41,8 @@ def _cell(value: float | None, style: str = ",.1f") -> str:
 def _write(task: Task, row: dict[str, Any]) -> None:
     figure = (row["figures"] or {}).get
     rates = [_cell(figure(key)) for key in ("experts_us", "tflops", "gb_per_s", "copy_gb_per_s")]
-    shares = [_cell(share, ".0%") for share in (figure("share_of_copy"), row["aim"])]
+    aim = READ_AIMS[row["format"]] if row["tokens"] <= READ_AIM_TOKENS else None
+    shares = [_cell(share, ".0%") for share in (figure("share_of_copy"), aim)]
     error = f"**failed**: {row['failure']}" if row["failure"] else _cell(figure("error"), ".1e")
     task.row(row["format"], row["tokens"], *rates, *shares, _cell(figure("layer_us")), error)
 

@@ -94,12 +94,12 @@ fn bench_times_the_experts_in_every_format() {
         let bytes = 1e3 * figure("gb_per_s") * figure("experts_us") / figure("experts_hit");
         let bits = 8.0 * bytes / f64::from(3 * 512 * 256);
         let (format, hit) = (row["format"].as_str().unwrap(), figure("experts_hit"));
-        rows.push(format!("{format} {}: {hit} of {bits:.2} bits, {}", row["tokens"], row["aim"]));
+        rows.push(format!("{format} {}: {hit} of {bits:.2} bits", row["tokens"]));
+        assert!(row.get("aim").is_none(), "{row}");
     }
-    let formats =
-        [("bf16", 16.0, 0.8), ("fp8", 8.0, 0.8), ("mxfp4", 4.25, 0.6), ("q4_k", 4.5, 0.6)];
-    let expected = formats.map(|(format, bits, aim)| {
-        ["1: 8", "20: 16"].map(|batch| format!("{format} {batch} of {bits:.2} bits, {aim}"))
+    let formats = [("bf16", 16.0), ("fp8", 8.0), ("mxfp4", 4.25), ("q4_k", 4.5)];
+    let expected = formats.map(|(format, bits)| {
+        ["1: 8", "20: 16"].map(|batch| format!("{format} {batch} of {bits:.2} bits"))
     });
     assert_eq!(rows, expected.as_flattened());
     assert!(ran.stderr.contains("\nq4_k       20 "), "{}", ran.stderr);
@@ -115,6 +115,7 @@ fn bench_goes_on_after_a_row_of_experts_fails() {
     let rows: Vec<_> = text.lines().filter(|line| line.starts_with("fp8")).collect();
     assert!(rows[0].contains("FAILED") && rows[0].contains("above the limit"), "{text}");
     assert!(rows[1].contains(" 65 ") && !rows[1].contains("FAILED"), "{text}");
+    assert!(text.contains("of the copy  layer (us)") && !text.contains("aim"), "{text}");
     call("--experts int3").fails(2, &["bf16, fp8, mxfp4, q4_k"]);
     call("--experts --tokens 0").fails(2, &["--tokens"]);
     call("--tokens 4").fails(2, &["--experts"]);

@@ -51,10 +51,7 @@ struct Report {
 /// The rows have been printed by then.
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "\nThe rates are of the weights of the experts that are hit. The aims are an H100's."
-        )
+        write!(f, "\nThe rates are of the weights of the experts that are hit.")
     }
 }
 
@@ -97,8 +94,7 @@ pub fn execute(
                 Ok(_) => Some("the output is not the CPU's".to_owned()),
                 Err(failure) => Some(failure.to_string()),
             };
-            let aim = row::aim(format, tokens);
-            let row = Row { format, tokens, aim, figures: measured.ok(), failure };
+            let row = Row { format, tokens, figures: measured.ok(), failure };
             output.progress(&row)?;
             rows.push(row);
         }
