@@ -8,6 +8,7 @@ use moeity::{Backend, Error};
 use serde::{Deserialize, Serialize};
 
 use crate::failure::{Result, warn};
+use crate::text::counted;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum BackendName {
@@ -148,12 +149,8 @@ impl fmt::Display for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} ({}, {}", self.backend, self.name, self.target)?;
         if f.alternate() {
-            write!(
-                f,
-                ", {} {}",
-                self.processors,
-                if self.backend == "cpu" { "threads" } else { "processors" }
-            )?;
+            let unit = if self.backend == "cpu" { "thread" } else { "processor" };
+            write!(f, ", {}", counted(self.processors, unit))?;
             if !self.software.is_empty() {
                 write!(f, "; {}", self.software)?;
             }

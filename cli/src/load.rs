@@ -15,6 +15,7 @@ use serde_json::Value;
 use crate::failure::{Result, warn};
 use crate::files::Files;
 use crate::output::Output;
+use crate::text::counted;
 
 /// Experts named in a layer's line.
 const HOTTEST: usize = 4;
@@ -154,7 +155,8 @@ impl fmt::Display for Report {
             [File { path, format }] => format!("{path} ({format})"),
             files => format!("{} files", files.len()),
         };
-        writeln!(f, "{source}: {} layers of {} experts", self.layers, self.experts)?;
+        let (layers, experts) = (counted(self.layers, "layer"), counted(self.experts, "expert"));
+        writeln!(f, "{source}: {layers} of {experts}")?;
         if let Some(recording) = &self.recording {
             write!(f, "{recording}")?;
         }
@@ -198,8 +200,8 @@ impl fmt::Display for Recorded {
         for (passes, balancedness) in &self.balancedness {
             writeln!(
                 f,
-                "balancedness over the last {} passes: {balancedness:.4}",
-                passes.min(&self.passes)
+                "balancedness over the last {}: {balancedness:.4}",
+                counted(passes.min(&self.passes), "pass")
             )?;
             if *passes >= self.passes {
                 break;

@@ -14,6 +14,7 @@ mod route;
 mod run;
 mod size;
 mod soak;
+mod text;
 mod transfer;
 
 use std::process::ExitCode;

@@ -11,6 +11,7 @@ use crate::backend::{BackendArgs, Device};
 use crate::failure::{Result, warn};
 use crate::files::Files;
 use crate::output::Output;
+use crate::text::counted;
 use crate::transfer::{Resident, download};
 
 #[derive(clap::Args)]
@@ -109,11 +110,13 @@ fn check_hashed(table: &Tensor, input_ids: &Tensor, experts: usize) -> Result<()
     let (rows, entries) = (table.rows(), table.integers().unwrap_or_default());
     for (token, id) in input_ids.integers().into_iter().flatten().enumerate() {
         let row = index(id, rows).ok_or_else(|| {
-            format!("`input_ids`[{token}] is {id}, out of range: `tid2eid` has {rows} rows")
+            let rows = counted(rows, "row");
+            format!("`input_ids`[{token}] is {id}, out of range: `tid2eid` has {rows}")
         })?;
         let chosen = &entries[row * table.cols()..][..table.cols()];
         if let Some(id) = chosen.iter().find(|&&id| index(id, experts).is_none()) {
-            return Err(format!("`tid2eid`[{row}] holds {id}, out of range for {experts} experts"));
+            let experts = counted(experts, "expert");
+            return Err(format!("`tid2eid`[{row}] holds {id}, out of range for {experts}"));
         }
     }
     Ok(())
@@ -184,12 +187,17 @@ struct Report {
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { device, model_type, tokens, experts, top_k, dropped, counts } = self;
-        writeln!(f, "{model_type}: {tokens} tokens to {top_k} of {experts} experts, on {device}")?;
+        let (tokens, experts) = (counted(tokens, "token"), counted(experts, "expert"));
+        writeln!(f, "{model_type}: {tokens} to {top_k} of {experts}, on {device}")?;
         let (least, most) = (counts.iter().min().unwrap_or(&0), counts.iter().max().unwrap_or(&0));
         let idle = counts.iter().filter(|&&count| count == 0).count();
-        writeln!(f, "tokens of an expert: {least} to {most}; {idle} experts have none")?;
+        writeln!(
+            f,
+            "tokens of an expert: {least} to {most}; none for {}",
+            counted(idle, "expert")
+        )?;
         if *dropped > 0 {
-            writeln!(f, "{dropped} tokens are over their expert's capacity, and have id -1")?;
+            writeln!(f, "over an expert's capacity, with id -1: {}", counted(dropped, "token"))?;
         }
         Ok(())
     }

@@ -10,6 +10,7 @@ use serde::Serialize;
 use crate::failure::Result;
 use crate::files::Files;
 use crate::output::Output;
+use crate::text::counted;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -82,6 +83,7 @@ impl fmt::Display for Report {
             let spared = self.uncached_only_bytes as f64 / f64::from(1 << 20);
             writeln!(f, "NVIDIA GPUs and CPUs need {spared:.1} MiB less")?;
         }
-        writeln!(f, "capacity: {} rows; rounds at worst: {}", self.capacity, self.worst_case_rounds)
+        let capacity = counted(self.capacity, "row");
+        writeln!(f, "capacity: {capacity}; rounds at worst: {}", self.worst_case_rounds)
     }
 }

@@ -14,6 +14,7 @@ use crate::backend::Device;
 use crate::failure::{Failure, Result};
 use crate::output::Output;
 use crate::ranks::{Rank, RankArgs, TransportName, settle};
+use crate::text::counted;
 
 const EXPERTS: usize = 16;
 const TOP_K: usize = 3;
@@ -161,9 +162,11 @@ fn resident_bytes() -> Option<u64> {
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { device, ranks, steps, rounds, seconds, growth_bytes } = self;
+        let (rounds, ranks) = (counted(rounds, "round"), counted(ranks, "rank"));
         writeln!(
             f,
-            "{steps} steps in {rounds} rounds on {ranks} ranks of {device}, in {seconds:.1} s"
+            "{} in {rounds} on {ranks} of {device}, in {seconds:.1} s",
+            counted(steps, "step")
         )?;
         writeln!(f, "every output has the bits of one device")?;
         match growth_bytes {

@@ -12,6 +12,7 @@ use super::{Bench, limits};
 use crate::backend::BackendArgs;
 use crate::failure::{Failure, Result, warn};
 use crate::ranks::{Rank, RankArgs};
+use crate::text::counted;
 
 #[derive(Clone, Copy)]
 struct Case {
@@ -27,7 +28,6 @@ struct Case {
 impl Case {
     fn name(&self) -> String {
         let Self { ranks, tokens, hidden, is_pre_reduced, is_low_latency, rounds } = *self;
-        let counted = |n, what| format!("{n} {what}{}", if n == 1 { "" } else { "s" });
         let form = if is_pre_reduced { "pre-reduced" } else { "exact" };
         let (ranks, rounds) = (counted(ranks, "rank"), counted(rounds, "round"));
         let protocol = if is_low_latency { ", low latency" } else { "" };
@@ -153,6 +153,8 @@ fn on_rank(bench: Bench<'_>, rank: &mut Rank<'_>, case: Case) -> Result<Timing> 
     one_round.iter_mut().chain([&mut exchange]).try_for_each(|it| it.synchronize(stream))?;
     match exchange.rounds() {
         rounds if rounds == case.rounds => Ok(timing),
-        rounds => Err(Failure::other(format!("`{}` took {rounds} rounds", timing.name))),
+        rounds => {
+            Err(Failure::other(format!("`{}` took {}", timing.name, counted(rounds, "round"))))
+        }
     }
 }

@@ -14,6 +14,7 @@ use serde::Serialize;
 use crate::failure::{Failure, Result, warn};
 use crate::files::Files;
 use crate::output::Output;
+use crate::text::counted;
 use engine::{Dispatch, Engine, Format};
 use problem::Problem;
 
@@ -129,8 +130,9 @@ pub fn execute(args: &Args, output: Output) -> Result<()> {
     }
     let split = groups.map_or(0, |groups| layers_with_split_groups(&plan.placement, &load, groups));
     if split > 0 {
+        let layers = counted(split, "layer");
         warn(format!(
-            "{split} layers still have a group on several nodes; --max-moves is too low to gather them"
+            "a group is still on several nodes in {layers}; --max-moves is too low to gather it"
         ));
     }
     output.print(&Report {
@@ -197,10 +199,11 @@ fn groups(args: &Args, config: Option<&ModelConfig>) -> Option<usize> {
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { layers, loaded_layers, experts, slots, ranks, nodes, moves, before, .. } = self;
-        write!(f, "{layers} layers ({loaded_layers} with load) of {experts} experts, ")?;
-        write!(f, "in {slots} slots on {ranks} ranks")?;
+        let (layers, experts) = (counted(layers, "layer"), counted(experts, "expert"));
+        write!(f, "{layers} ({loaded_layers} with load) of {experts}, ")?;
+        write!(f, "in {} on {}", counted(slots, "slot"), counted(ranks, "rank"))?;
         match self.groups.filter(|_| *nodes > 1) {
-            Some(groups) => writeln!(f, ", with {groups} groups on {nodes} nodes")?,
+            Some(groups) => writeln!(f, ", with {} on {nodes} nodes", counted(groups, "group"))?,
             None => writeln!(f)?,
         }
         let Self { imbalance, lower_bound, imbalance_before, .. } = self;

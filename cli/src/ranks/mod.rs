@@ -18,6 +18,7 @@ use moeity::{Backend, Communicator, Exchange, ExchangeSpec, Layer, Stream, Trans
 
 use crate::backend::BackendArgs;
 use crate::failure::{Failure, Result};
+use crate::text::counted;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum TransportName {
@@ -253,7 +254,8 @@ impl RankArgs {
         match self.backend.like(&self.backend.open()?).gpus()? {
             Some(gpus) if gpus >= ranks => Ok(()),
             gpus => Err(Failure::usage(format!(
-                "--transport nccl needs a GPU for each of {ranks} ranks, but the backend has {}",
+                "--transport nccl needs a GPU for each of {}, but the backend has {}",
+                counted(ranks, "rank"),
                 gpus.unwrap_or(0)
             ))),
         }

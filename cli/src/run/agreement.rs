@@ -8,6 +8,7 @@ use serde::Serialize;
 
 use super::Answer;
 use super::workload::Workload;
+use crate::text::counted;
 
 /// Multiply-adds that the reference gets: about a second's worth.
 const BUDGET: usize = 1 << 28;
@@ -81,7 +82,9 @@ fn distance(ours: &[f32], theirs: &[f32]) -> f64 {
 impl fmt::Display for Agreement {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { tokens, same_experts, max_error } = *self;
-        write!(f, "{same_experts} of {tokens} tokens compared have the same experts, and ")?;
+        let (tokens, have) =
+            (counted(tokens, "token"), if same_experts == 1 { "has" } else { "have" });
+        write!(f, "{same_experts} of {tokens} compared {have} the same experts, and ")?;
         match max_error {
             0.0 => write!(f, "the same outputs"),
             _ => write!(f, "outputs within {max_error:.1e} (relative L2)"),

@@ -13,6 +13,7 @@ use super::slots::{self, Slot};
 use super::workload::Workload;
 use crate::failure::{Failure, Result};
 use crate::ranks::Rank;
+use crate::text::counted;
 
 /// The steps that a recording holds one by one.
 const RECORDED_PASSES: u64 = 1000;
@@ -43,10 +44,10 @@ impl BalanceArgs {
         if let Some(path) = &self.placement {
             let all = moeity_formats::read_placement(path, ranks, workload.config.as_ref())?;
             let refuse = |reason: String| Failure::usage(format!("{}: {reason}", path.display()));
-            let (layer, layers) = (workload.layer, all.layers());
+            let (layer, layers) = (workload.layer, counted(all.layers(), "layer"));
             let row = all
                 .layer(layer)
-                .ok_or_else(|| refuse(format!("has no layer {layer}, only {layers} layers")))?;
+                .ok_or_else(|| refuse(format!("has no layer {layer}, only {layers}")))?;
             let placement = Placement::new(all.topology(), experts, row.to_vec());
             return placement.map(Some).map_err(|error| refuse(error.to_string()));
         } else if self.rebalance_every.is_none() {

@@ -11,6 +11,7 @@ use super::outcome::Figures;
 use super::stopwatch::STAGES;
 use super::workload::Workload;
 use crate::backend::Device;
+use crate::text::counted;
 
 #[derive(Serialize)]
 pub struct Report {
@@ -130,9 +131,10 @@ impl Report {
                 f,
                 "step {after_steps}: imbalance {recorded_imbalance:.3} recorded, output hash {output_hash}"
             )?;
+            let slots = counted(slots, "slot");
             writeln!(
                 f,
-                "replanned to {planned_imbalance:.3} by moving {moves} of {slots} slots' weights"
+                "replanned to {planned_imbalance:.3} by moving the weights of {moves} of {slots}"
             )?;
         }
         let verdict = match self.rebalances.len() {
@@ -151,10 +153,8 @@ impl Report {
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { layer, device, tokens, hidden, experts, top_k, rounds, .. } = self;
-        writeln!(
-            f,
-            "{layer}\n{tokens} tokens of {hidden} to {top_k} of {experts} experts, on {device}"
-        )?;
+        let (tokens, experts) = (counted(tokens, "token"), counted(experts, "expert"));
+        writeln!(f, "{layer}\n{tokens} of {hidden} to {top_k} of {experts}, on {device}")?;
         let mut formats = self.formats.clone();
         if formats.iter().all(|format| *format == formats[0]) {
             formats.truncate(1);
@@ -172,9 +172,10 @@ impl fmt::Display for Report {
         writeln!(f)?;
         self.write_rebalances(f)?;
         if let Some((capacity, high_water)) = self.capacity.zip(self.high_water) {
+            let capacity = counted(capacity, "row");
             writeln!(
                 f,
-                "rounds: {rounds}, at a capacity of {capacity} rows; the high-water mark is {high_water}"
+                "rounds: {rounds}, at a capacity of {capacity}; the high-water mark is {high_water}"
             )?;
         }
         writeln!(f, "reference: {}", self.agreement)

@@ -202,7 +202,7 @@ fn standard_output_is_written_through() {
         sandbox.put("log", "before\n");
         let done = appending(&sandbox, "load l.json", "log").flag("--output", name).succeeds();
         assert_eq!(sandbox.get("log"), format!("before\n{SUM}").as_bytes());
-        assert!(done.stderr.contains("1 layers of 4 experts"));
+        assert!(done.stderr.contains("1 layer of 4 experts"));
     }
     // With `>`, the report follows the file instead of overwriting it.
     let mut call = sandbox.moeity("load l.json --json --output /dev/stdout");

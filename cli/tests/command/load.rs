@@ -47,6 +47,19 @@ fn the_ranks_recordings_are_merged_for_their_balance() {
 }
 
 #[test]
+fn a_count_of_one_is_singular() {
+    let sandbox = Sandbox::new();
+    sandbox.moeity("run --backend cpu --record one").succeeds();
+    let text = sandbox.moeity("load one").succeeds().stdout;
+    assert!(text.contains(": 1 layer of 32 experts") && text.contains("last 1 pass:"), "{text}");
+    let text = sandbox.moeity("plan one --ranks 1 --slots 32 --output map").succeeds().stdout;
+    assert!(
+        text.starts_with("1 layer (1 with load) of 32 experts, in 32 slots on 1 rank\n"),
+        "{text}"
+    );
+}
+
+#[test]
 fn bad_files_are_bad_input() {
     let sandbox = Sandbox::new();
     let load = || sandbox.moeity("load --output out/result");

@@ -122,6 +122,7 @@ fn a_plan_says_when_groups_stay_split_and_leaves_an_idle_layer_alone() {
     assert_eq!(new["physical_to_logical_map"][0], json!([1, 0, 1, 1]));
     let split = plan().words("--groups 2 --max-moves 0").succeeds();
     assert!(
-        split.stderr.contains("1 layers still have a group") && split.json()["groups"].is_null()
+        split.stderr.contains("a group is still on several nodes in 1 layer;")
+            && split.json()["groups"].is_null()
     );
 }

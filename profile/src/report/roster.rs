@@ -94,7 +94,8 @@ impl Roster {
         if let Some((ours, theirs)) = self.seated.values().find_map(size).zip(size(digest))
             && ours != theirs
         {
-            return Err(format!("is of {theirs} ranks, but an earlier trace is of {ours}"));
+            let theirs = super::text::counted(theirs as u64, "rank");
+            return Err(format!("is of {theirs}, but an earlier trace is of {ours}"));
         }
         if let Owner::Seat(seat) = owner
             && let Some(step) = self.seated.get(seat).and_then(|it| it.shared_step(digest))

@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::digest::{Digest, OTHERS, Operation};
 use super::part::{Part, Times};
-use super::text::duration;
+use super::text::{counted, duration};
 use crate::Activity;
 
 const TOP_OPERATIONS: usize = 30;
@@ -94,8 +94,9 @@ impl<'a> Run<'a> {
             && (seen > theirs || stated.is_some_and(|stated| stated != theirs))
         {
             let ours = stated.unwrap_or(0).max(seen);
+            let theirs = counted(theirs as u64, "rank");
             notes.push(format!(
-                "The recording has {theirs} ranks and the traces {ours}, so they are not joined."
+                "The recording has {theirs} and the traces {ours}, so they are not joined."
             ));
             recording = None;
         }
@@ -243,9 +244,13 @@ fn note_limits(ranks: &BTreeMap<usize, &Digest>, notes: &mut Vec<String>) {
     );
     let stated = headers().map(|header| header.ranks).max().unwrap_or(0);
     let traced = ranks.values().filter(|digest| !digest.operations.0.is_empty()).count();
-    note(traced < stated, &format!("Only {traced} of {stated} ranks have recorded steps."));
+    let (all, have) = (counted(stated as u64, "rank"), if traced == 1 { "has" } else { "have" });
+    note(traced < stated, &format!("Only {traced} of {all} {have} recorded steps."));
     let lost = headers().fold(0_u64, |lost, header| lost.saturating_add(header.lost));
-    note(lost > 0, &format!("{lost} spans found no room; raise the profiler's capacity."));
+    note(
+        lost > 0,
+        &format!("{} found no room; raise the profiler's capacity.", counted(lost, "span")),
+    );
     let missing: BTreeSet<_> = headers().flat_map(|header| &header.missing).cloned().collect();
     note(
         !missing.is_empty(),
@@ -258,7 +263,10 @@ fn note_limits(ranks: &BTreeMap<usize, &Digest>, notes: &mut Vec<String>) {
         "The traces have no kernels, so the times are those of the host's operators.",
     );
     let job = ranks.values().filter_map(|digest| digest.job_ranks).max().unwrap_or(0);
-    note(traced < job, &format!("The traces are of {traced} of the job's {job} ranks."));
+    note(
+        traced < job,
+        &format!("The traces are of {traced} of the job's {}.", counted(job as u64, "rank")),
+    );
     let stepped = || ranks.values().filter(|it| it.step_count > 0 && it.overlap.is_some());
     let all: f64 = stepped().map(|digest| digest.operations.total_us(|_| true)).sum();
     let outside = 100.0 * (1.0 - stepped().map(|digest| digest.annotated_us).sum::<f64>() / all);

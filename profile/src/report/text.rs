@@ -62,7 +62,7 @@ pub(super) fn list(items: impl Iterator<Item = String>) -> String {
     items.collect::<Vec<_>>().join(", ")
 }
 
-fn counted(count: u64, noun: &str) -> String {
+pub(super) fn counted(count: u64, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
@@ -72,7 +72,8 @@ impl Report {
         let load = |it: &moeity_core::Recording| {
             let busy =
                 it.totals.logical.chunks(it.experts).filter(|row| row.iter().any(|&it| it > 0));
-            format!("{} of {} experts", counted(busy.count() as u64, "layer"), it.experts)
+            let experts = counted(it.experts as u64, "expert");
+            format!("{} of {experts}", counted(busy.count() as u64, "layer"))
         };
         let phases = self.breakdown.iter().flat_map(|breakdown| &breakdown.phases);
         let phases = list(phases.map(|it| format!("{} {}", it.steps, it.phase)));

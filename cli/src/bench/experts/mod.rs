@@ -22,6 +22,7 @@ use super::{Bench, limits};
 use crate::backend::Device;
 use crate::failure::{Failure, Result};
 use crate::output::Output;
+use crate::text::counted;
 
 const TOP_K: usize = 8;
 const BATCHES: &[usize] = &[1, 4, 16, 64, 512, 2048, 8192];
@@ -103,7 +104,7 @@ pub fn execute(
     output.print(&Report { simulated: device.is_simulated(), device, model, rows })?;
     match failed {
         0 => Ok(()),
-        _ => Err(Failure::other(format!("{failed} of {all} rows failed"))),
+        _ => Err(Failure::other(format!("{failed} of {} failed", counted(all, "row")))),
     }
 }
 
