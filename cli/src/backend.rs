@@ -12,15 +12,15 @@ use crate::text::counted;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum BackendName {
-    /// A usable GPU, else cpu
+    /// A GPU if one is usable, and otherwise the CPU
     Auto,
-    /// SIMD and threads
+    /// The CPU, with SIMD instructions and several threads
     Cpu,
-    /// The scalar specification
+    /// The slow, simple CPU implementation that defines the correct results
     Reference,
-    /// The GPU source on a simulator with 32 lanes
+    /// The GPU kernels, simulated on the CPU with 32 threads in a warp
     Sim32,
-    /// The GPU source on a simulator with 64 lanes
+    /// The GPU kernels, simulated on the CPU with 64 threads in a warp
     Sim64,
     /// An NVIDIA GPU
     Cuda,
@@ -30,10 +30,11 @@ pub enum BackendName {
 
 #[derive(Clone, Copy, Debug, clap::Args)]
 pub struct BackendArgs {
-    /// What computes
+    /// Where the computation runs
     #[arg(long, value_enum, value_name = "NAME", default_value = "auto")]
     pub backend: BackendName,
-    /// Threads of the cpu backend, over all ranks [default: one for each core]
+    /// The number of threads that the cpu backend uses, for all ranks together [default: one for
+    /// each core]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
     pub threads: Option<u16>,
 }

@@ -16,19 +16,19 @@ use crate::output::Output;
 pub struct Args {
     #[command(flatten)]
     backend: BackendArgs,
-    /// Run only the cases whose names hold this text
+    /// Run only the test cases whose names contain this text
     #[arg(long, value_name = "TEXT", default_value = "")]
     only: String,
-    /// Inputs that each random case tries
+    /// The number of inputs that each randomised test case tries
     #[arg(long, value_name = "N", default_value_t = 32, value_parser = clap::value_parser!(u32).range(1..=1_000_000))]
     cases: u32,
-    /// Decides every input
+    /// The seed from which all test inputs are generated
     #[arg(long, value_name = "N", default_value_t = 0)]
     seed: u64,
     /// Also run the cases that need 6 GB of the backend's memory
     #[arg(long)]
     large: bool,
-    /// Print the cases' names, and run none
+    /// List the names of the test cases without running them
     #[arg(long)]
     list: bool,
 }

@@ -22,13 +22,14 @@ const HOTTEST: usize = 4;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Recordings, SGLang's dumps or counts, TensorRT-LLM's statistics, or directories of them
+    /// Files of expert load, or directories of them: moeity's recordings, SGLang's dumps or counts,
+    /// or TensorRT-LLM's statistics
     #[arg(required = true, value_name = "FILE")]
     files: Vec<PathBuf>,
     /// The model's config.json or GGUF file, to number the layers as the model does
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
-    /// Also write the sum as SGLang's logical_count, in JSON
+    /// Also write the total load to this JSON file, in SGLang's logical_count format
     #[arg(long, value_name = "FILE")]
     output: Option<PathBuf>,
 }

@@ -25,7 +25,8 @@ use crate::failure::Result;
 use crate::files::Files;
 use crate::output::Output;
 
-/// The token path of a Mixture-of-Experts layer: routing, counting and all-to-all.
+/// Run, test and measure the token path of a Mixture-of-Experts (MoE) layer: routing, counting
+/// and the all-to-all exchange between ranks.
 #[derive(Parser)]
 #[command(name = "moeity", version)]
 struct Cli {
@@ -37,23 +38,24 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Run an MoE layer, and show its stages' times, its ranks' loads and its accuracy
+    /// Run one MoE layer, and show the time of each stage, the load of each rank and the accuracy
     Run(run::Args),
     /// Choose each token's experts from router logits, as a model's config says
     Route(route::Args),
-    /// Hold a backend to the reference, and print a report
+    /// Test that a backend gives the same results as the reference implementation
     Check(check::Args),
-    /// Time each stage beside its limit on this machine
+    /// Time each stage, and compare it with a limit measured on this machine, such as a memory copy
     Bench(bench::Args),
-    /// Show the memory that one rank of an exchange needs
+    /// Show how much memory one rank needs to exchange tokens with the others
     Size(size::Args),
-    /// Show recorded expert load
+    /// Show how many tokens each expert received, from recorded load
     Load(load::Args),
-    /// Place experts on ranks, from recorded load
+    /// Plan which experts go on which rank, so that a recorded load is balanced
     Plan(plan::Args),
-    /// Say what MoE costs in a trace, and which rank is late and why
+    /// Analyse profiler traces: the time that MoE layers take, and which rank is late and why
     Report(report::Args),
-    /// Run many small steps between ranks with random delays, and check every one
+    /// Stress-test the exchange between ranks: run many small steps with random delays, and check
+    /// each result
     Soak(soak::Args),
 }
 

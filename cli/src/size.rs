@@ -17,19 +17,21 @@ pub struct Args {
     /// The model's config.json or GGUF file
     #[arg(long, value_name = "FILE")]
     config: PathBuf,
-    /// Ranks that share the experts
+    /// The number of ranks that the experts are spread over
     #[arg(long, value_name = "N")]
     ranks: usize,
     /// The most tokens that a rank sends in a step
     #[arg(long, value_name = "N")]
     tokens: usize,
-    /// The most rows that a rank receives in one round
+    /// The most rows (copies of tokens) that a rank can receive at once; a larger batch takes
+    /// several rounds
     #[arg(long, value_name = "ROWS")]
     capacity: Option<usize>,
     /// Receive one row for each token, instead of one for each of its experts
     #[arg(long)]
     by_token: bool,
-    /// Use the protocol for decoding, whose inbox has room for all ranks' tokens
+    /// Use the low-latency protocol, meant for decoding, in which each rank keeps room for the
+    /// tokens of all ranks
     #[arg(long)]
     low_latency: bool,
 }

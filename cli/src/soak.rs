@@ -30,10 +30,10 @@ const SLACK_BYTES_PER_THREAD: u64 = 16 << 10;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Steps to run
+    /// The number of steps to run
     #[arg(long, value_name = "N", default_value_t = 100_000, value_parser = clap::value_parser!(u64).range(1..))]
     steps: u64,
-    /// Decides the batches and the delays
+    /// The seed from which the batches and the delays are generated
     #[arg(long, value_name = "N", default_value_t = 0)]
     seed: u64,
     #[command(flatten)]

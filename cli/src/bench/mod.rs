@@ -21,17 +21,18 @@ use crate::output::Output;
 pub struct Args {
     #[command(flatten)]
     backend: BackendArgs,
-    /// Run only the benchmarks whose names hold this text
+    /// Run only the benchmarks whose names contain this text
     #[arg(long, value_name = "TEXT", default_value = "")]
     only: String,
-    /// Use small shapes, as the reference and the simulator always do
+    /// Use small problem sizes, as the reference and simulator backends always do
     #[arg(long)]
     small: bool,
-    /// Time the bundled experts instead, with weights in these formats [default: all]
+    /// Time moeity's own expert MLPs instead of the stages, with weights in these formats [default:
+    /// all]
     #[arg(long, value_name = "FORMAT,...", value_delimiter = ',', num_args = 0..=1)]
     #[arg(conflicts_with = "only")]
     experts: Option<Vec<experts::Format>>,
-    /// The batches of --experts [default: 1,4,16,64,512,2048,8192]
+    /// The batch sizes that --experts times, in tokens [default: 1,4,16,64,512,2048,8192]
     #[arg(long, value_name = "N,...", value_delimiter = ',', requires = "experts")]
     #[arg(value_parser = clap::builder::RangedU64ValueParser::<usize>::new().range(1..))]
     tokens: Vec<usize>,

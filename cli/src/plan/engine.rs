@@ -31,7 +31,7 @@ impl From<Format> for PlacementFormat {
 
 #[derive(Clone, Copy, Default, PartialEq, clap::ValueEnum)]
 pub enum Dispatch {
-    /// Replicas share an expert's rows equally
+    /// An expert's tokens are shared equally among its replicas
     #[default]
     Even,
     /// Each rank always uses one replica, by SGLang's rule

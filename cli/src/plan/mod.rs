@@ -22,34 +22,37 @@ const TRIVIAL: &str = "trivial";
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Any files that `moeity load` reads
+    /// Files of expert load, in any format that `moeity load` reads
     #[arg(required = true, value_name = "FILE")]
     files: Vec<PathBuf>,
-    /// Ranks that share the experts
+    /// The number of ranks that the experts are spread over
     #[arg(long, value_name = "N")]
     ranks: usize,
-    /// Slots of a layer on all ranks together: the experts, and the redundant ones
+    /// The number of expert slots in a layer, on all ranks together: one for each expert, plus any
+    /// for replicas
     #[arg(long, value_name = "N")]
     slots: usize,
     /// Where to write the placement
     #[arg(long, value_name = "FILE")]
     output: PathBuf,
-    /// Nodes that share the ranks
+    /// The number of nodes (machines) that the ranks are spread over
     #[arg(long, value_name = "N", default_value_t = 1)]
     nodes: usize,
-    /// Keep each of N groups of experts on one node
+    /// Split the experts into N groups, and keep each group on one node
     #[arg(long, value_name = "N")]
     groups: Option<usize>,
     /// Let any expert go on any node, even if the config has groups
     #[arg(long, conflicts_with = "groups")]
     no_groups: bool,
-    /// The model's config.json or GGUF file, for its groups and its dense layers
+    /// The model's config.json or GGUF file, which gives its groups of experts and the layers that
+    /// have no experts
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
-    /// Start from this placement and move little; `trivial` is SGLang's first one
+    /// Start from this placement file and move few experts; `trivial` means the placement that
+    /// SGLang starts with
     #[arg(long, value_name = "MAP")]
     from: Option<PathBuf>,
-    /// The most copies of experts between ranks, over all layers
+    /// Copy at most this many experts between ranks, in all layers together
     #[arg(long, value_name = "N", requires = "from")]
     max_moves: Option<usize>,
     /// How the engine will choose among an expert's replicas

@@ -22,34 +22,36 @@ use crate::text::counted;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum TransportName {
-    /// Threads of this process, over peer memory
+    /// Ranks are threads of this process, and write to each other's memory
     Threads,
-    /// Processes that this command starts, over peer memory
+    /// Ranks are processes that this command starts, and write to each other's memory
     Processes,
-    /// Processes that mpirun starts; needs the cargo feature `mpi`
+    /// Ranks are processes that mpirun starts; needs the cargo feature `mpi`
     Mpi,
-    /// Threads with a GPU each, over NCCL or RCCL
+    /// Ranks are threads with a GPU each, and communicate through NCCL or RCCL
     Nccl,
 }
 
 #[derive(Clone, Copy, Debug, clap::Args)]
 pub struct RankArgs {
-    /// Ranks that share the tokens and the experts
+    /// The number of ranks (parallel workers) that the tokens and the experts are spread over
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
     ranks: Option<u16>,
-    /// How ranks run and meet
+    /// How the ranks are started and how they communicate
     #[arg(long, value_enum, value_name = "NAME", default_value = "threads")]
     pub transport: TransportName,
-    /// The most rows that a rank receives in one round
+    /// The most rows (copies of tokens) that a rank can receive at once; a larger batch takes
+    /// several rounds
     #[arg(long, value_name = "ROWS", value_parser = clap::value_parser!(u64).range(1..))]
     pub capacity: Option<u64>,
-    /// Fail if a batch needs more rounds [default: as many as needed]
+    /// Fail if a batch needs more than N rounds [default: no limit]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
     pub max_rounds: Option<u64>,
-    /// Use the protocol for decoding: rows leave without waiting for anyone's counts
+    /// Use the low-latency protocol, meant for decoding: a rank sends its tokens without first
+    /// exchanging counts
     #[arg(long)]
     pub low_latency: bool,
-    /// The longest wait for another rank
+    /// Fail after waiting this long for another rank
     #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = seconds)]
     deadline: Duration,
     #[command(flatten)]

@@ -19,7 +19,8 @@ use crate::output::Output;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Traces (PyTorch's, RPD's or rocprofv3's), expert load, or directories of them; gzip is read
+    /// Traces (from PyTorch, RPD or rocprofv3), files of expert load, or directories of them; files
+    /// may be gzipped
     #[arg(value_name = "PATH", required = true)]
     paths: Vec<PathBuf>,
     /// The HTML page to write
@@ -28,28 +29,34 @@ pub struct Args {
     /// Another run to show beside this one, such as before a rebalance; repeat it for more files
     #[arg(long, value_name = "PATH")]
     baseline: Vec<PathBuf>,
-    /// More rules that place kernels in the breakdown, a line each: PART PATTERN... [inside PATTERN...]
+    /// A file of extra rules that assign kernels to parts of the time breakdown, one on each line:
+    /// PART PATTERN... [inside PATTERN...]
     #[arg(long, value_name = "FILE")]
     rules: Option<PathBuf>,
-    /// Also merge moeity's traces into one file, on one clock: .json, .json.gz or .rpd
+    /// Also merge moeity's traces into this file, with their clocks aligned: .json, .json.gz or
+    /// .rpd
     #[arg(long, value_name = "FILE")]
     merge: Option<PathBuf>,
-    /// In the merged file, start the names of communication with `ncclKernel_`
+    /// In the merged file, prefix the names of communication events with `ncclKernel_`, so that
+    /// other trace tools recognise them
     #[arg(long, requires = "merge")]
     nccl_names: bool,
-    /// Ranks that share the experts, for other engines' load [default: the traces']
+    /// The number of ranks that the experts are spread over, for load that another engine recorded
+    /// [default: as in the traces]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
     ranks: Option<u16>,
     /// The placement under which another engine's load was recorded [default: experts in order]
     #[arg(long, value_name = "FILE")]
     placement: Option<PathBuf>,
-    /// The same for the baseline
+    /// Like --placement, for the baseline's load
     #[arg(long, value_name = "FILE", requires = "baseline")]
     baseline_placement: Option<PathBuf>,
-    /// The device's memory bandwidth, for the roofline [default: the best seen]
+    /// The device's peak memory bandwidth, for the roofline chart [default: the highest in the
+    /// traces]
     #[arg(long, value_name = "GB_PER_S", value_parser = rate)]
     peak_gbps: Option<f64>,
-    /// The device's arithmetic, for the roofline [default: the best seen]
+    /// The device's peak arithmetic rate, for the roofline chart [default: the highest in the
+    /// traces]
     #[arg(long, value_name = "TFLOP_PER_S", value_parser = rate)]
     peak_tflops: Option<f64>,
 }

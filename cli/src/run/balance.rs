@@ -20,16 +20,19 @@ const RECORDED_PASSES: u64 = 1000;
 
 #[derive(Clone, Default, clap::Args)]
 pub struct BalanceArgs {
-    /// A placement as `plan` writes it; the row of --layer is used
+    /// A placement file from `moeity plan`, which says which experts each rank holds; its entry for
+    /// --layer is used
     #[arg(long, value_name = "FILE")]
     pub placement: Option<PathBuf>,
     /// Write the expert load of all steps and ranks, for `load`, `plan` and `report`
     #[arg(long, value_name = "FILE")]
     pub record: Option<PathBuf>,
-    /// Replan from the load of every M steps, and move the experts' weights
+    /// Every M steps, plan a new placement from the recorded load and move the experts' weights to
+    /// match
     #[arg(long, value_name = "M", value_parser = clap::value_parser!(u64).range(1..))]
     pub rebalance_every: Option<u64>,
-    /// Expert slots on all ranks together, to rebalance in [default: a spare one on each rank]
+    /// The number of expert slots on all ranks together; rebalancing fills spare ones with replicas
+    /// [default: one spare slot on each rank]
     #[arg(long, value_name = "N", requires = "rebalance_every", conflicts_with = "placement")]
     slots: Option<usize>,
     /// Whether the default is the fewest slots, which starts from the plain split.

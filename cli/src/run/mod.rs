@@ -38,19 +38,21 @@ pub struct Args {
     /// The model's layer, counted from 0
     #[arg(long, value_name = "N", requires = "model")]
     layer: Option<usize>,
-    /// A safetensors file with `hidden`, [tokens, hidden size]
+    /// A safetensors file with the layer's input: a tensor `hidden` of shape [tokens, hidden size]
     #[arg(long, value_name = "FILE", requires = "model")]
     input: Option<PathBuf>,
     /// The safetensors file to write, with `output`, `ids` and `weights`
     #[arg(long, value_name = "FILE")]
     output: Option<PathBuf>,
-    /// What the experts round the inputs of their matrix products to [default: f32, or bf16 for quantised weights on a GPU]
+    /// The precision of the inputs to the experts' matrix multiplications [default: f32, or bf16
+    /// for quantised weights on a GPU]
     #[arg(long, value_enum)]
     precision: Option<Rounding>,
-    /// Repeat the layer [default: once, or twice --rebalance-every]
+    /// Run the layer N times [default: 1, or twice the value of --rebalance-every]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
     steps: Option<u64>,
-    /// Sum a token's outputs on each rank: fewer bytes, but the rounding depends on the ranks
+    /// Sum a token's expert outputs on each rank before sending them back: less traffic, but the
+    /// rounding then depends on the number of ranks
     #[arg(long)]
     pre_reduced: bool,
     #[command(flatten)]
@@ -63,11 +65,11 @@ pub struct Args {
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum Rounding {
-    /// Nothing is rounded
+    /// 32-bit floats, so no input is rounded
     F32,
-    /// 16 bits: bf16, or f16 for a model in f16
+    /// 16-bit floats: bf16, or f16 for a model in f16; a GPU then uses its tensor cores
     Bf16,
-    /// 8-bit integers, on a CPU; float and FP8 weights run as in bf16
+    /// 8-bit integers, only on a CPU; experts with float or FP8 weights use bf16 instead
     Int8,
 }
 

@@ -18,13 +18,14 @@ const MAX_SPANS: usize = (1 << 20) - 1;
 
 #[derive(Clone, clap::Args)]
 pub struct TraceArgs {
-    /// Write each rank's trace there, and the expert load, for `moeity report`
+    /// Write each rank's trace and the expert load to this directory, for `moeity report`
     #[arg(long, value_name = "DIR")]
     pub trace: Option<PathBuf>,
-    /// Gzip the traces
+    /// Compress the traces with gzip
     #[arg(long, requires = "trace")]
     gzip: bool,
-    /// Start the names of communication with `ncclKernel_`, by which other analysers know it
+    /// Prefix the names of communication events with `ncclKernel_`, so that other trace tools
+    /// recognise them
     #[arg(long, requires = "trace")]
     nccl_names: bool,
 }

@@ -13,7 +13,7 @@ const ALIGNMENT: usize = 256;
 #[serde(rename_all = "lowercase")]
 pub enum Format {
     Bf16,
-    /// With a scale for each 128 x 128
+    /// FP8, with one scale for each block of 128 x 128 weights
     Fp8,
     Mxfp4,
     #[value(name = "q4_k")]
