@@ -12,12 +12,15 @@ TOOLS = ("memcheck", "racecheck", "synccheck")
 SHORT_CASES = (
     "route::with_sort",
     "sort::random",
+    "sort::launches",  # Enough ids for the counting kernel.
     "permute::random",
     "permute::quantized",
     "combine::random",
-    "multiply::projection",
+    "multiply::exact_projection",  # The tiled GEMM on floats, whatever the seed.
     "multiply::experts",
+    "tiles::many_experts",  # The tiled GEMM that decodes its weights.
     "exchange::skipped_and_repeated_ids",
+    "low_latency::skipped_and_repeated_ids",
     "timeline::random",
 )
 # moeity asks the driver questions whose answer may be an error, and handles those itself.
