@@ -62,7 +62,7 @@ def test_a_plan_from_one_text_lowers_the_imbalance_on_another(granite, tmp_path)
     command = "moeity plan load.safetensors --ranks 8 --slots 40 --output map.json"
     subprocess.run(command.split(), cwd=tmp_path, check=True)
     other, planner = (
-        recording("docs/embedding.md", "bindings/python/python/moeity/_eplb.py").logical,
+        recording("tests/data/granite/prose.txt", "bindings/python/python/moeity/_eplb.py").logical,
         Planner(8, 40),
     )
     plain = Planner(8, 32).imbalance(other, Placement.trivial(24, 32, 8, 32))
