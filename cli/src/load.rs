@@ -15,19 +15,21 @@ use serde_json::Value;
 use crate::failure::{Result, warn};
 use crate::files::Files;
 use crate::output::Output;
+use crate::text::counted;
 
 /// Experts named in a layer's line.
 const HOTTEST: usize = 4;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Recordings, SGLang's dumps or counts, TensorRT-LLM's statistics, or directories of them
+    /// Files of expert load, or directories of them: moeity's recordings, SGLang's dumps or counts,
+    /// or TensorRT-LLM's statistics
     #[arg(required = true, value_name = "FILE")]
     files: Vec<PathBuf>,
     /// The model's config.json or GGUF file, to number the layers as the model does
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
-    /// Also write the sum as SGLang's logical_count, in JSON
+    /// Also write the total load to this JSON file, in SGLang's logical_count format
     #[arg(long, value_name = "FILE")]
     output: Option<PathBuf>,
 }
@@ -154,7 +156,8 @@ impl fmt::Display for Report {
             [File { path, format }] => format!("{path} ({format})"),
             files => format!("{} files", files.len()),
         };
-        writeln!(f, "{source}: {} layers of {} experts", self.layers, self.experts)?;
+        let (layers, experts) = (counted(self.layers, "layer"), counted(self.experts, "expert"));
+        writeln!(f, "{source}: {layers} of {experts}")?;
         if let Some(recording) = &self.recording {
             write!(f, "{recording}")?;
         }
@@ -198,8 +201,8 @@ impl fmt::Display for Recorded {
         for (passes, balancedness) in &self.balancedness {
             writeln!(
                 f,
-                "balancedness over the last {} passes: {balancedness:.4}",
-                passes.min(&self.passes)
+                "balancedness over the last {}: {balancedness:.4}",
+                counted(passes.min(&self.passes), "pass")
             )?;
             if *passes >= self.passes {
                 break;

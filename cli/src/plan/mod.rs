@@ -14,6 +14,7 @@ use serde::Serialize;
 use crate::failure::{Failure, Result, warn};
 use crate::files::Files;
 use crate::output::Output;
+use crate::text::counted;
 use engine::{Dispatch, Engine, Format};
 use problem::Problem;
 
@@ -21,34 +22,37 @@ const TRIVIAL: &str = "trivial";
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Any files that `moeity load` reads
+    /// Files of expert load, in any format that `moeity load` reads
     #[arg(required = true, value_name = "FILE")]
     files: Vec<PathBuf>,
-    /// Ranks that share the experts
+    /// The number of ranks that the experts are spread over
     #[arg(long, value_name = "N")]
     ranks: usize,
-    /// Slots of a layer on all ranks together: the experts, and the redundant ones
+    /// The number of expert slots in a layer, on all ranks together: one for each expert, plus any
+    /// for replicas
     #[arg(long, value_name = "N")]
     slots: usize,
     /// Where to write the placement
     #[arg(long, value_name = "FILE")]
     output: PathBuf,
-    /// Nodes that share the ranks
+    /// The number of nodes (machines) that the ranks are spread over
     #[arg(long, value_name = "N", default_value_t = 1)]
     nodes: usize,
-    /// Keep each of N groups of experts on one node
+    /// Split the experts into N groups, and keep each group on one node
     #[arg(long, value_name = "N")]
     groups: Option<usize>,
     /// Let any expert go on any node, even if the config has groups
     #[arg(long, conflicts_with = "groups")]
     no_groups: bool,
-    /// The model's config.json or GGUF file, for its groups and its dense layers
+    /// The model's config.json or GGUF file, which gives its groups of experts and the layers that
+    /// have no experts
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
-    /// Start from this placement and move little; `trivial` is SGLang's first one
+    /// Start from this placement file and move few experts; `trivial` means the placement that
+    /// SGLang starts with
     #[arg(long, value_name = "MAP")]
     from: Option<PathBuf>,
-    /// The most copies of experts between ranks, over all layers
+    /// Copy at most this many experts between ranks, in all layers together
     #[arg(long, value_name = "N", requires = "from")]
     max_moves: Option<usize>,
     /// How the engine will choose among an expert's replicas
@@ -129,8 +133,9 @@ pub fn execute(args: &Args, output: Output) -> Result<()> {
     }
     let split = groups.map_or(0, |groups| layers_with_split_groups(&plan.placement, &load, groups));
     if split > 0 {
+        let layers = counted(split, "layer");
         warn(format!(
-            "{split} layers still have a group on several nodes; --max-moves is too low to gather them"
+            "a group is still on several nodes in {layers}; --max-moves is too low to gather it"
         ));
     }
     output.print(&Report {
@@ -197,10 +202,11 @@ fn groups(args: &Args, config: Option<&ModelConfig>) -> Option<usize> {
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { layers, loaded_layers, experts, slots, ranks, nodes, moves, before, .. } = self;
-        write!(f, "{layers} layers ({loaded_layers} with load) of {experts} experts, ")?;
-        write!(f, "in {slots} slots on {ranks} ranks")?;
+        let (layers, experts) = (counted(layers, "layer"), counted(experts, "expert"));
+        write!(f, "{layers} ({loaded_layers} with load) of {experts}, ")?;
+        write!(f, "in {} on {}", counted(slots, "slot"), counted(ranks, "rank"))?;
         match self.groups.filter(|_| *nodes > 1) {
-            Some(groups) => writeln!(f, ", with {groups} groups on {nodes} nodes")?,
+            Some(groups) => writeln!(f, ", with {} on {nodes} nodes", counted(groups, "group"))?,
             None => writeln!(f)?,
         }
         let Self { imbalance, lower_bound, imbalance_before, .. } = self;

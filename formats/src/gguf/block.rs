@@ -46,9 +46,9 @@ impl Gguf {
             shared_gate = gate.map(|gate| gate.reshaped(&[1, hidden]));
         }
         let block = StoredBlock {
-            router,
-            router_bias,
-            selection_bias,
+            gate: router,
+            gate_bias: router_bias,
+            bias: selection_bias,
             experts,
             activation: config.activation(layer)?,
             shared,
@@ -128,8 +128,9 @@ impl Reader<'_> {
         match self.tensor(name, shape)? {
             (format, tensor) if format.float_type().is_some() => Ok(tensor),
             (format, _) => Err(self.error(format!(
-                "`{}{name}` has type {format}, expected f32, f16 or bf16",
-                self.prefix
+                "`{}{name}` has type {}, expected f32, f16 or bf16",
+                self.prefix,
+                types::name_of(format)
             ))),
         }
     }

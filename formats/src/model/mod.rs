@@ -12,23 +12,23 @@ use crate::gguf::{self, Gguf};
 use crate::{Error, ModelConfig, Result, Tensor};
 pub use expert::StoredExpert;
 
-/// One layer's MoE block, mapped. Its experts may be quantised.
+/// One layer's MoE block, memory-mapped from the model's files. Its experts may be quantised.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct StoredBlock {
-    /// The router's linear layer, `[logits, hidden]`.
-    pub router: Tensor,
+    /// The router's linear layer, `[logits, hidden]`, for a [`Projection`](moeity_core::Projection).
+    pub gate: Tensor,
     /// That layer's bias, for [`Projection::bias`](moeity_core::Projection::bias) (gpt-oss).
-    pub router_bias: Option<Tensor>,
-    /// The selection bias, for [`RouteInput::bias`](moeity_core::RouteInput::bias).
-    pub selection_bias: Option<Tensor>,
+    pub gate_bias: Option<Tensor>,
+    /// The router's selection bias, for [`RouteInput::bias`](moeity_core::RouteInput::bias).
+    pub bias: Option<Tensor>,
     /// The routed experts, all stored alike.
     pub experts: Vec<StoredExpert>,
-    /// What lies between their products.
+    /// The routed experts' activation function.
     pub activation: Activation,
     /// The shared experts, as one wide expert.
     pub shared: Option<StoredExpert>,
-    /// What lies between its products.
+    /// The shared expert's activation function.
     pub shared_activation: Activation,
     /// `[1, hidden]`: the sigmoid of its product with a token weighs the shared expert (Qwen).
     pub shared_gate: Option<Tensor>,
@@ -105,8 +105,9 @@ impl Model {
         &self.config
     }
 
-    /// Whether the config says that the model computes in f16, which its quantised weights may not
-    /// show. [`Precision::F16`](moeity_core::Precision::F16) then suits it better than bf16.
+    /// For the command: whether the config says that the model computes in f16, which its quantised
+    /// weights may not show.
+    #[doc(hidden)]
     pub fn is_f16(&self) -> bool {
         let says_so = |key| matches!(self.config.keys.text(&[key]), Ok(Some("float16")));
         ["dtype", "torch_dtype"].into_iter().any(says_so)

@@ -22,6 +22,7 @@ use super::{Bench, limits};
 use crate::backend::Device;
 use crate::failure::{Failure, Result};
 use crate::output::Output;
+use crate::text::counted;
 
 const TOP_K: usize = 8;
 const BATCHES: &[usize] = &[1, 4, 16, 64, 512, 2048, 8192];
@@ -51,10 +52,7 @@ struct Report {
 /// The rows have been printed by then.
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "\nThe rates are of the weights of the experts that are hit. The aims are an H100's."
-        )
+        write!(f, "\nThe rates are of the weights of the experts that are hit.")
     }
 }
 
@@ -97,8 +95,7 @@ pub fn execute(
                 Ok(_) => Some("the output is not the CPU's".to_owned()),
                 Err(failure) => Some(failure.to_string()),
             };
-            let aim = row::aim(format, tokens);
-            let row = Row { format, tokens, aim, figures: measured.ok(), failure };
+            let row = Row { format, tokens, figures: measured.ok(), failure };
             output.progress(&row)?;
             rows.push(row);
         }
@@ -107,7 +104,7 @@ pub fn execute(
     output.print(&Report { simulated: device.is_simulated(), device, model, rows })?;
     match failed {
         0 => Ok(()),
-        _ => Err(Failure::other(format!("{failed} of {all} rows failed"))),
+        _ => Err(Failure::other(format!("{failed} of {} failed", counted(all, "row")))),
     }
 }
 
