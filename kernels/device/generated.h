@@ -862,7 +862,6 @@ static_assert(MO_OFFSET(ProductArgs, has_bias) == 324, "as in Rust");
 [[maybe_unused]] constexpr u32 Q6_K = 11u;
 [[maybe_unused]] constexpr u32 IQ4_XS = 13u;
 [[maybe_unused]] constexpr u32 GGUF_MXFP4 = 14u;
-[[maybe_unused]] constexpr u64 E2M1_LOW = 0x8c88868483828180ull, E2M1_HIGH = 0x74787a7c7d7e7f80ull;
 [[maybe_unused]] constexpr u64 IQ4_LOW = 0x766a5d4f3f2d1801ull, IQ4_HIGH = 0xf1d9c5b5a6998d81ull;
 struct MarkState {
     u64 next;

@@ -79,6 +79,15 @@ class DecodedRows {
         }
     }
 
+    template <bool IS_F16>
+    MO_INLINE void store_e2m1(u32 stage) const {
+        Magnitudes table = magnitudes_of<IS_F16>(codes.scales[0]);
+        MO_UNROLL for (u32 i = 0; i < 4; ++i) {
+            if (i == 2 && uniform(row.format) == NVFP4) table = magnitudes_of<IS_F16>(codes.scales[1]);
+            store(shared_at((stage + offset) ^ 16 * i), 0, pick_eight(table, codes.bytes[i]));
+        }
+    }
+
 public:
     MO_INLINE DecodedRows(const ProductArgs& a, const Work& work) {
         const u32 thread = opaque(thread_index()), group = thread % GROUPS;
@@ -131,6 +140,8 @@ public:
     MO_INLINE void finish(const ProductArgs& a, u32 stage) {
         if (goes(QUANTISED) && uniform(row.format) == FP8) {
             a.operand_type == F16 ? store_codes<true, true>(stage) : store_codes<true, false>(stage);
+        } else if (goes(QUANTISED) && is_e2m1(uniform(row.format))) {
+            a.operand_type == F16 ? store_e2m1<true>(stage) : store_e2m1<false>(stage);
         } else if (goes(QUANTISED)) {
             a.operand_type == F16 ? store_codes<false, true>(stage) : store_codes<false, false>(stage);
         }

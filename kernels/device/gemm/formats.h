@@ -1,5 +1,6 @@
 // The quantised formats, which `docs/experts.md` lays out. A thread takes a group of 32 values of one row: `fetch_group`
 // loads its bytes, `unpack_group` makes a byte of each code, and `decode_eight` gives the reference's values, bit for bit.
+// E2M1 has only eight magnitudes, so `magnitudes_of` scales and rounds those once, and `pick_eight` looks them up.
 
 #pragma once
 
@@ -23,6 +24,8 @@ struct CodeRow {
 
 // In the K formats a byte serves two groups. So two threads split both, and each has a half of either.
 MO_INLINE bool splits_groups(u32 format) { return format == Q4_K || format == Q5_K || format == Q6_K; }
+
+MO_INLINE bool is_e2m1(u32 format) { return format == MXFP4 || format == NVFP4 || format == GGUF_MXFP4; }
 
 // The registers hold only one step's bytes, too few to keep memory busy. So the cache is asked for a row this far ahead.
 constexpr u32 PREFETCHED_BYTES = 512, SECTOR = 32;
@@ -96,6 +99,7 @@ MO_INLINE void fetch_group(const CodeRow& row, u32 group, Fetched& to) {
 }
 
 // A value is (byte - zero) * scale - minimum, with a scale and a minimum for each 16. In FP8 the byte is the code.
+// In E2M1 the first four words have the nibbles, in the order of their columns.
 struct Codes {
     u32 bytes[8];
     float zero, scales[2], minimums[2];
@@ -103,12 +107,12 @@ struct Codes {
 
 constexpr u32 NIBBLES = 0x0f0f0f0f, LOW_BITS = 0x01010101;
 
-// The bytes that a table of 16 has for a word's eight nibbles, in their order.
-MO_INLINE void look_up(u32 word, u64 low, u64 high, u32& first, u32& second) {
+// The bytes that IQ4's table has for a word's eight nibbles, in their order. They are its values plus 128.
+MO_INLINE void look_up(u32 word, u32& first, u32& second) {
     const u32 within = word & 0x77777777, which = (word >> 1 & 0x44444444) | 0x32103210;
     const auto four = [&](u32 shift) {
-        return pick_bytes(pick_bytes(u32(low), u32(low >> 32), within >> shift),
-                          pick_bytes(u32(high), u32(high >> 32), within >> shift), which >> shift);
+        return pick_bytes(pick_bytes(u32(IQ4_LOW), u32(IQ4_LOW >> 32), within >> shift),
+                          pick_bytes(u32(IQ4_HIGH), u32(IQ4_HIGH >> 32), within >> shift), which >> shift);
     };
     first = four(0);
     second = four(16);
@@ -138,7 +142,6 @@ MO_INLINE void unpack_k_nibbles(const CodeRow& row, u32 within, const Fetched& f
     MO_UNROLL for (u32 i = 0; i < 8; ++i) to.bytes[i] |= (bits.words[i % 4] >> (within / 2 * 2 + i / 4) & LOW_BITS) << 4;
 }
 
-// Tables hold their values plus 128.
 MO_INLINE Codes unpack_group(const CodeRow& row, u32 group, const Fetched& fetched) {
     const u32 *small = fetched.chunks[3].words, within = group % 8;
     const Chunk first = piece_of<0>(fetched);
@@ -148,7 +151,7 @@ MO_INLINE Codes unpack_group(const CodeRow& row, u32 group, const Fetched& fetch
     if (row.format == Q4_K || row.format == Q5_K) {
         unpack_k_nibbles(row, within, fetched, first, to);
     } else if (row.format == MXFP4 || row.format == NVFP4) {
-        MO_UNROLL for (u32 i = 0; i < 4; ++i) look_up(first.words[i], E2M1_LOW, E2M1_HIGH, to.bytes[2 * i], to.bytes[2 * i + 1]);
+        MO_UNROLL for (u32 i = 0; i < 4; ++i) to.bytes[i] = first.words[i];
         if (row.format == MXFP4) {
             scale_all(small[0] == 0xff ? not_a_number() : halved_power(small[0]));
         } else {
@@ -188,15 +191,24 @@ MO_INLINE Codes unpack_group(const CodeRow& row, u32 group, const Fetched& fetch
         MO_UNROLL for (u32 i = 0; i < 8; ++i) to.bytes[i] = first.words[i % 4] >> i / 4 * 4 & NIBBLES;
         to.zero = 8.0f;
         scale_all(half());
+    } else if (row.format == GGUF_MXFP4) {
+        // Byte j holds columns j and j + 16. Each even byte of `pairs` then has two neighbours.
+        MO_UNROLL for (u32 i = 0; i < 4; ++i) {
+            const auto pairs = [&](u32 index) {
+                const u32 word = first.words[i % 2 * 2 + index] >> i / 2 * 4;
+                return (word & NIBBLES) | (word >> 4 & ~NIBBLES);
+            };
+            to.bytes[i] = pick_bytes(pairs(0), pairs(1), 0x6420);
+        }
+        scale_all(halved_power(small[0]));
     } else {
-        const bool is_e2m1 = row.format == GGUF_MXFP4;
         MO_UNROLL for (u32 i = 0; i < 4; ++i) {
             u32 early, late;
-            look_up(first.words[i], is_e2m1 ? E2M1_LOW : IQ4_LOW, is_e2m1 ? E2M1_HIGH : IQ4_HIGH, early, late);
+            look_up(first.words[i], early, late);
             to.bytes[i] = pick_bytes(early, late, 0x6420);
             to.bytes[i + 4] = pick_bytes(early, late, 0x7531);
         }
-        float scale = is_e2m1 ? halved_power(small[0]) : half();
+        float scale = half();
         if (row.format == IQ4_XS) {
             scale *= float(i32((small[3] >> within % 2 * 4 & 15) | (small[2] >> within % 4 * 2 & 3) << 4) - 32);
         }
@@ -226,6 +238,34 @@ MO_INLINE Eight decode_eight(const Codes& codes, u32 eighth) {
         }
     }
     return x;
+}
+
+// The low and the high bytes of eight 16-bit floats.
+struct Magnitudes {
+    u32 low[2], high[2];
+};
+
+// The scale is for E2M1's doubled values.
+template <bool IS_F16>
+MO_INLINE Magnitudes magnitudes_of(float scale) {
+    const auto pair = [&](float first, float second) { return pack_pair<IS_F16>(first * scale, second * scale); };
+    const u32 pairs[4] = {pair(0, 1), pair(2, 3), pair(4, 6), pair(8, 12)};
+    return {{pick_bytes(pairs[0], pairs[1], 0x6420), pick_bytes(pairs[2], pairs[3], 0x6420)},
+            {pick_bytes(pairs[0], pairs[1], 0x7531), pick_bytes(pairs[2], pairs[3], 0x7531)}};
+}
+
+// The 16-bit values of a word's nibbles. A zero may have the other sign than the reference's, which changes no sum.
+MO_INLINE Chunk pick_eight(const Magnitudes& table, u32 word) {
+    Chunk values;
+    MO_UNROLL for (u32 half = 0; half < 2; ++half) {
+        const u32 which = (word & 0x77777777) >> 16 * half;
+        const u32 signs = pick_bytes(word << 4, word, half ? 0x7362 : 0x5140) & 0x80808080;
+        const u32 low = pick_bytes(table.low[0], table.low[1], which);
+        const u32 high = pick_bytes(table.high[0], table.high[1], which) ^ signs;
+        values.words[2 * half] = pick_bytes(low, high, 0x5140);
+        values.words[2 * half + 1] = pick_bytes(low, high, 0x7362);
+    }
+    return values;
 }
 
 }  // namespace mo

@@ -2,7 +2,7 @@
 
 use moeity_core::math::GELU_SLOPE;
 use moeity_core::ops::{
-    self, DOUBLED_E2M1, GatherCall, IQ4_VALUES, InputScales, Matrix, SCALE_GROUP, WeightKind,
+    self, GatherCall, IQ4_VALUES, InputScales, Matrix, SCALE_GROUP, WeightKind,
 };
 use moeity_core::{DType, WeightFormat};
 
@@ -145,14 +145,12 @@ pub(super) fn constants() -> String {
     ];
     let words =
         words.map(|(name, value)| format!("[[maybe_unused]] constexpr u32 {name} = {value}u;\n"));
-    let tables = [("E2M1", DOUBLED_E2M1), ("IQ4", IQ4_VALUES)].map(|(name, values)| {
-        let bytes = u128::from_le_bytes(values.map(|value| value as u8 ^ 0x80));
-        let (low, high) = (bytes as u64, bytes >> 64);
-        format!(
-            "[[maybe_unused]] constexpr u64 {name}_LOW = {low:#x}ull, {name}_HIGH = {high:#x}ull;\n"
+    let bytes = u128::from_le_bytes(IQ4_VALUES.map(|value| value as u8 ^ 0x80));
+    let (low, high) = (bytes as u64, bytes >> 64);
+    words.concat()
+        + &format!(
+            "[[maybe_unused]] constexpr u64 IQ4_LOW = {low:#x}ull, IQ4_HIGH = {high:#x}ull;\n"
         )
-    });
-    words.concat() + &tables.concat()
 }
 
 impl Storage {
