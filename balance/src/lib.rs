@@ -1,4 +1,4 @@
-//! Load statistics and the placement planner of moeity. `docs/balance.md` is the manual.
+//! Load statistics and the placement planner of moeity. `docs/rebalancing.md` is the manual.
 //!
 //! ```
 //! use moeity_balance::{Load, Planner, copies};

@@ -9,7 +9,7 @@ use prometheus_client::registry::Registry;
 
 use crate::Statistics;
 
-/// The latest recording as Prometheus metrics, which `docs/balance.md` lists. Clones share them.
+/// The latest recording as Prometheus metrics, which `docs/rebalancing.md` lists. Clones share them.
 #[derive(Clone, Debug)]
 pub struct Metrics(Arc<Latest>);
 

@@ -1,4 +1,4 @@
-"""Holds the planner to its targets on a folder of cases, beside SGLang. See docs/balance.md."""
+"""Holds the planner to its targets on a folder of cases, beside SGLang. See docs/rebalancing.md."""
 
 import argparse
 import dataclasses

@@ -2,7 +2,7 @@ use crate::limits::at_most;
 use crate::ops::{ReplicaTable, stamp};
 use crate::{Buffer, DType, Error, Placement, Result, Stream};
 
-/// One rank's copy of a [`Placement`], in the backend's memory. `docs/recording.md` is the manual.
+/// One rank's copy of a [`Placement`], in the backend's memory. `docs/rebalancing.md` is the manual.
 ///
 /// [`Sort::replicas`](crate::Sort::replicas) and [`Dispatch::replicas`](crate::Dispatch::replicas)
 /// share each expert's rows among its slots by it.

@@ -1,4 +1,4 @@
-//! Rebalancing a running engine. `docs/recording.md` is the manual.
+//! Rebalancing a running engine. `docs/rebalancing.md` is the manual.
 
 mod moves;
 mod peers;

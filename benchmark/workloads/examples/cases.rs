@@ -1,5 +1,5 @@
 //! Plans and replans each case in a folder, and prints a line of JSON for each.
-//! `benchmark/balance/compare.py` runs it beside SGLang; `docs/balance.md` describes a case.
+//! `benchmark/balance/compare.py` runs it beside SGLang; `docs/rebalancing.md` describes a case.
 
 use std::error::Error;
 use std::path::{Path, PathBuf};

@@ -1,4 +1,4 @@
-//! Recording expert load. `docs/recording.md` is the manual.
+//! Recording expert load. `docs/rebalancing.md` is the manual.
 
 mod recording;
 mod snapshot;
