@@ -1,4 +1,4 @@
-//! moeity on candle tensors, on the CPU and on candle's CUDA stream. `docs/candle.md` is the manual.
+//! moeity on candle tensors, on the CPU and on candle's CUDA stream. `docs/models.md` is the manual.
 //!
 //! Tensors go in and come out with no copy. It is for inference: nothing has a gradient.
 //!
