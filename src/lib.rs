@@ -2,7 +2,7 @@
 #![warn(missing_debug_implementations)]
 
 #[cfg(doctest)]
-#[doc = concat!(include_str!("../docs/embedding.md"), include_str!("../docs/experts.md"), include_str!("../docs/exchange.md"), include_str!("../docs/rebalancing.md"))]
+#[doc = concat!(include_str!("../docs/embedding.md"), include_str!("../docs/experts.md"), include_str!("../docs/routing.md"), include_str!("../docs/exchange.md"), include_str!("../docs/rebalancing.md"))]
 struct Manual;
 
 pub mod backend;
