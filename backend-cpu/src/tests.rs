@@ -1,19 +1,31 @@
 //! What needs a backend with AVX-512's shapes, which not every machine can run.
 
-use moeity_core::{DType, GatedMlp, MlpWeights, View, ViewMut, bf16, f16};
+use moeity_conformance::sample_outputs;
+use moeity_core::{DType, GatedMlp, MlpWeights, Precision, View, ViewMut, bf16, f16};
 
 use super::*;
 
 fn sixteen_lanes() -> Result<Backend> {
     let runtime = HostRuntime::new(DeviceInfo::new("cpu", std::env::consts::ARCH, "16 lanes"));
-    Ok(Parts { pool: Pool::new(2).unwrap(), runtime }
-        .backend(simd::Scalar::<16>, TileKernels::portable()))
+    // SAFETY: plain arrays need no instruction set.
+    let tiles = unsafe { TileKernels::plain::<lanes::paired::Paired>() };
+    Ok(Parts { pool: Pool::new(2).unwrap(), runtime }.backend(simd::Scalar::<16>, tiles))
 }
 
 mod conformance {
     moeity_conformance::tests!([
         moeity_conformance::Target::new(|_| crate::tests::sixteen_lanes())
     ]);
+}
+
+#[test]
+fn two_rows_in_a_vector_give_the_bits_of_one() -> Result<()> {
+    let (one, two) =
+        (Cpu::new().instruction_set(InstructionSet::Scalar).backend()?, sixteen_lanes()?);
+    for precision in [Precision::F32, Precision::BF16, Precision::Int8] {
+        assert!(sample_outputs(&one, precision) == sample_outputs(&two, precision), "{precision}");
+    }
+    Ok(())
 }
 
 /// Both products are longer than a panel widens at once, and end within a block and a tile.

@@ -2,12 +2,15 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 from comparison import catalogue
 from comparison.data import DEEPSEEK, QWEN, Model
-from comparison.measure import Outputs
+from comparison.measure import Entry, Outputs, measure, our_entry
 from comparison.results import Result, Target, Timing
 from comparison.rows import layer, moving, routing
 from comparison.settings import Failure, Settings
@@ -52,6 +55,21 @@ def test_a_ratio_pairs_the_samples_of_a_turn() -> None:
     result.ratio("absent", "b")
     assert [figure.values for figure in result.figures] == [[2, 3]]
     assert Target(2).is_met(3) and not Target(2).is_met(1) and not Target(at_most=2).is_met(3)
+
+
+def test_an_earlier_build_is_timed_beside_ours_unless_it_fails() -> None:
+    def entry(name: str, seconds: dict[str, float]) -> Entry:
+        def make(library: str) -> SimpleNamespace:
+            if library not in seconds:
+                raise Failure("unknown format")
+            return SimpleNamespace(time=lambda *_: seconds[library], outputs=list, memory=int)
+
+        return our_entry(name, "", make, lambda _: None, 1)
+
+    entries = [entry("old", {"ours": 2, "earlier": 3}), entry("new", {"ours": 1})]
+    result = measure(replace(SMALL, libraries={"earlier": Path()}), "", entries)
+    assert [(it.name, it.values) for it in result.figures] == [("earlier / old", [1.5])]
+    assert [*measure(SMALL, "", entries).timings] == ["old", "new"]
 
 
 def test_a_word_chooses_up_to_a_hyphen() -> None:

@@ -9,6 +9,8 @@
 
 #[cfg(target_arch = "aarch64")]
 pub mod arm;
+#[cfg(test)]
+pub mod paired;
 pub mod portable;
 #[cfg(target_arch = "x86_64")]
 pub mod x86;

@@ -71,8 +71,8 @@ class DecodedRows {
     }
 
     template <bool IS_FP8, bool IS_F16>
-    MO_INLINE void store_codes(u32 stage) const {
-        const u32 to_second_half = !IS_FP8 && splits_groups(uniform(row.format)) ? 64 : 32;
+    MO_INLINE void store_codes(u32 format, u32 stage) const {
+        const u32 to_second_half = !IS_FP8 && splits_groups(format) ? 64 : 32;
         MO_UNROLL for (u32 i = 0; i < 4; ++i) {
             const Chunk values = rounded<IS_F16>(decode_eight<IS_FP8>(codes, i));
             store(shared_at((stage + offset) ^ i % 2 * 16 ^ i / 2 * to_second_half), 0, values);
@@ -80,12 +80,20 @@ class DecodedRows {
     }
 
     template <bool IS_F16>
-    MO_INLINE void store_e2m1(u32 stage) const {
+    MO_INLINE void store_e2m1(u32 format, u32 stage) const {
         Magnitudes table = magnitudes_of<IS_F16>(codes.scales[0]);
         MO_UNROLL for (u32 i = 0; i < 4; ++i) {
-            if (i == 2 && uniform(row.format) == NVFP4) table = magnitudes_of<IS_F16>(codes.scales[1]);
+            if (i == 2 && format == NVFP4) table = magnitudes_of<IS_F16>(codes.scales[1]);
             store(shared_at((stage + offset) ^ 16 * i), 0, pick_eight(table, codes.bytes[i]));
         }
+    }
+
+    template <bool IS_F16>
+    MO_INLINE void store_group(u32 stage) const {
+        const u32 format = uniform(row.format);
+        if (format == FP8) store_codes<true, IS_F16>(format, stage);
+        else if (is_e2m1(format)) store_e2m1<IS_F16>(format, stage);
+        else store_codes<false, IS_F16>(format, stage);
     }
 
 public:
@@ -138,13 +146,7 @@ public:
     }
 
     MO_INLINE void finish(const ProductArgs& a, u32 stage) {
-        if (goes(QUANTISED) && uniform(row.format) == FP8) {
-            a.operand_type == F16 ? store_codes<true, true>(stage) : store_codes<true, false>(stage);
-        } else if (goes(QUANTISED) && is_e2m1(uniform(row.format))) {
-            a.operand_type == F16 ? store_e2m1<true>(stage) : store_e2m1<false>(stage);
-        } else if (goes(QUANTISED)) {
-            a.operand_type == F16 ? store_codes<false, true>(stage) : store_codes<false, false>(stage);
-        }
+        if (goes(QUANTISED)) a.operand_type == F16 ? store_group<true>(stage) : store_group<false>(stage);
         // These are zeros in any format, for a group that does not exist.
         codes = {};
     }

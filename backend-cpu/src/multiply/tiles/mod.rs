@@ -54,13 +54,14 @@ impl TileKernels {
     }
 
     pub fn portable() -> Self {
-        let int8 = int8::multiply_plainly::<Portable>;
-        Self {
-            floats: floats::multiply::<Portable>,
-            fp8: fp8::multiply::<Portable>,
-            int8,
-            bf16: None,
-        }
+        // SAFETY: plain arrays need no instruction set.
+        unsafe { Self::plain::<Portable>() }
+    }
+
+    /// The same products, from less code.
+    pub unsafe fn plain<L: Lanes>() -> Self {
+        let int8 = int8::multiply_plainly::<L>;
+        Self { floats: floats::multiply::<L>, fp8: fp8::multiply::<L>, int8, bf16: None }
     }
 
     #[cfg(target_arch = "x86_64")]
