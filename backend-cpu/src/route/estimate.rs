@@ -38,15 +38,16 @@ pub struct Estimator<'a> {
 }
 
 impl<'a> Estimator<'a> {
-    /// `None` unless the call ranks by sigmoid and a moderate `bias`, which is clean and padded.
-    #[inline(always)]
-    pub fn new(call: &RouteCall, bias: &[f32], memory: &'a mut [MaybeUninit<f32>]) -> Option<Self> {
-        let router = call.router;
+    /// Whether the call ranks by a sigmoid.
+    pub fn suits(call: &RouteCall) -> bool {
         let ranks_by_score = call.given.is_none() && !call.ranks_by_logit();
-        if router.score != Score::Sigmoid || router.bias_on_logits || !ranks_by_score {
-            return None;
-        }
-        let real = &bias[..call.logits.cols];
+        call.router.score == Score::Sigmoid && !call.router.bias_on_logits && ranks_by_score
+    }
+
+    /// `None` unless the `bias`, which is clean and padded, is moderate.
+    #[inline(always)]
+    pub fn new(bias: &[f32], experts: usize, memory: &'a mut [MaybeUninit<f32>]) -> Option<Self> {
+        let real = &bias[..experts];
         let low = real.iter().copied().fold(f32::MAX, f32::min);
         let high = real.iter().copied().fold(f32::MIN, f32::max);
         let largest = high.max(-low);

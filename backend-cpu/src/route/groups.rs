@@ -45,7 +45,7 @@ impl<'a> Grouping<'a> {
             self.kept[set] = kept & first_blocks(8.min(count - 8 * set)) as u8;
             total += self.kept[set].count_ones() as usize;
         }
-        if total < keep {
+        if margin.is_some() && total < keep {
             return None;
         }
         let (are_blocks, mut blocks) = (size.is_multiple_of(BLOCK), 0);

@@ -21,7 +21,7 @@ use select::{BLOCK, INELIGIBLE, first_blocks};
 use weights::{Choices, TOKENS};
 
 use crate::ids::{Integers, in_range};
-use crate::simd::Simd;
+use crate::simd::{Simd, one_at_a_time};
 use crate::{Tuned, filled, rows};
 
 /// A skipped slot. As an i32 it is −1.
@@ -33,12 +33,22 @@ const BATCH_KEYS: usize = 2 * MAX_EXPERTS;
 
 impl<S: Simd> Routing for Tuned<S> {
     unsafe fn route(&self, _: RawStream, call: &RouteCall) -> Result<()> {
-        self.pool.share(call.logits.rows, EXPERT_COST * call.logits.cols.max(BLOCK), &|tokens| {
-            // SAFETY: the caller's promise, and each token's slots are written by one thread.
-            self.simd.run(
-                #[inline(always)]
-                || unsafe { route_tokens(self.simd, call, tokens) },
-            );
+        self.pool.share(call.logits.rows, EXPERT_COST * call.logits.cols.max(BLOCK), &|mut tokens| {
+            // A few tokens do not repay the estimator's set-up.
+            if tokens.len() >= TOKENS && Estimator::suits(call) {
+                // SAFETY: the caller's promise, and each token's slots are written by one thread.
+                self.simd.run(
+                    #[inline(always)]
+                    || unsafe { route_tokens::<_, true>(self.simd, call, &mut tokens) },
+                );
+            }
+            if !tokens.is_empty() {
+                // SAFETY: as above.
+                self.simd.run(
+                    #[inline(always)]
+                    || unsafe { route_tokens::<_, false>(self.simd, call, &mut tokens) },
+                );
+            }
         });
         if let Some(capacity) = call.router.expert_capacity {
             // SAFETY: the caller's promise, and the threads have finished.
@@ -110,26 +120,30 @@ impl Doubts {
 #[repr(align(64))]
 struct Memory {
     scorer: scores::Memory,
-    estimator: [MaybeUninit<f32>; MAX_EXPERTS],
     group_scores: [MaybeUninit<groups::Scores>; TOKENS],
     values: [MaybeUninit<f32>; BATCH_KEYS],
     keys: [MaybeUninit<i32>; BATCH_KEYS],
     choices: [MaybeUninit<Choices>; MAX_TOP_K],
 }
 
+/// Routes the tokens that are `left`. If it `ESTIMATES`, it leaves those where that does not pay.
+///
 /// # Safety
 ///
 /// The call is valid, and no other thread writes these tokens' slots.
 #[inline(always)]
-unsafe fn route_tokens<S: Simd>(simd: S, call: &RouteCall, mut tokens: Range<usize>) {
-    // A copy, which the compiler knows that no write changes.
-    let call = &{ *call };
+unsafe fn route_tokens<S: Simd, const ESTIMATES: bool>(
+    simd: S,
+    call: &RouteCall,
+    left: &mut Range<usize>,
+) {
+    // Copies, which the compiler knows that no write changes.
+    let (call, mut tokens) = (&{ *call }, left.clone());
     let (experts, top_k, slots) = (call.logits.cols, call.top_k, call.ids.cols);
     let width = experts.next_multiple_of(BLOCK);
     let most = (BATCH_KEYS / width).min(TOKENS).min(tokens.len());
     let mut memory = Memory {
         scorer: [[MaybeUninit::uninit(); _]; _],
-        estimator: [MaybeUninit::uninit(); _],
         group_scores: [MaybeUninit::uninit(); _],
         values: [MaybeUninit::uninit(); _],
         keys: [MaybeUninit::uninit(); _],
@@ -147,25 +161,29 @@ unsafe fn route_tokens<S: Simd>(simd: S, call: &RouteCall, mut tokens: Range<usi
     unsafe {
         let mut scorer = Scorer::new(simd, call, &mut memory.scorer);
         let real_tokens = call.token_count.map_or(i64::MAX, |count| Integers::of(count).get(0));
-        // A few tokens do not repay the estimator's set-up.
-        let mut estimator = match tokens.len() {
-            TOKENS.. => Estimator::new(call, scorer.bias, &mut memory.estimator),
-            _ => None,
+        let mut middles = [MaybeUninit::uninit(); MAX_EXPERTS];
+        let estimator = match ESTIMATES {
+            true => Estimator::new(scorer.bias, experts, &mut middles),
+            false => None,
         };
-        let (first, mut doubts) = (tokens.start, Doubts::default());
-        while !tokens.is_empty() || doubts.waiting > 0 {
+        if ESTIMATES && estimator.is_none() {
+            return;
+        }
+        let mut doubts = Doubts::default();
+        loop {
             // Where many keys are tied, estimating only adds work.
-            if doubts.total > TOKENS + (tokens.start - first) / 4 {
-                estimator = None;
+            let goes_on =
+                !tokens.is_empty() && doubts.total <= TOKENS + (tokens.start - left.start) / 4;
+            if !goes_on && doubts.waiting == 0 {
+                break;
             }
-            let estimator =
-                estimator.as_ref().filter(|_| doubts.waiting < most && !tokens.is_empty());
+            let estimator = estimator.as_ref().filter(|_| goes_on && doubts.waiting < most);
             let margin = estimator.map(|it| it.margin);
             let (mut batch, mut count) = ([0; TOKENS], 0);
             while count < most
                 && let Some(token) = match estimator {
-                    Some(_) => tokens.next(),
-                    None => doubts.pop().or_else(|| tokens.next()),
+                    None if ESTIMATES => doubts.pop(),
+                    _ => tokens.next(),
                 }
             {
                 if token as i64 >= real_tokens
@@ -228,12 +246,13 @@ unsafe fn route_tokens<S: Simd>(simd: S, call: &RouteCall, mut tokens: Range<usi
             }
             weights::finish(call, scorer.has_scores && estimator.is_none(), choices);
             for (lane, &token) in batch.iter().enumerate() {
-                match in_doubt >> lane & 1 {
-                    0 => write_token(call, token, (choices, lane % TOKENS)),
-                    _ => doubts.push(token),
+                match ESTIMATES && in_doubt >> lane & 1 != 0 {
+                    true => doubts.push(token),
+                    false => write_token(call, token, (choices, lane % TOKENS)),
                 }
             }
         }
+        *left = tokens;
         host::report(call.status, faults);
     }
 }
@@ -247,6 +266,8 @@ unsafe fn write_token(call: &RouteCall, token: usize, (choices, lane): (&[Choice
     // SAFETY: the caller's promise.
     unsafe {
         for (slot, choice) in choices.iter().enumerate() {
+            // Vectorised, this gathers, which is slower.
+            one_at_a_time();
             let (id, mut weight) = (choice.ids[lane], choice.values[lane]);
             if let Some(scales) = call.expert_scales.filter(|_| id != NONE) {
                 weight *= rows::float(scales.address, scales.dtype, id as usize);
