@@ -90,9 +90,8 @@ impl<'a> Estimator<'a> {
         if call.logits.dtype == DType::BF16 {
             let all = logits.iter_mut().zip(keys.iter_mut().zip(self.middles));
             // SAFETY: the caller's promise.
-            for (&bits, (logit, (key, &middle))) in
-                unsafe { row.slice::<u16>(experts) }.iter().zip(all)
-            {
+            let row = unsafe { row.slice::<u16>(experts) };
+            for (&bits, (logit, (key, &middle))) in row.iter().zip(all) {
                 *logit = f32::from_bits(u32::from(bits) << 16);
                 *key = key_of(*logit, middle);
             }

@@ -33,7 +33,8 @@ const BATCH_KEYS: usize = 2 * MAX_EXPERTS;
 
 impl<S: Simd> Routing for Tuned<S> {
     unsafe fn route(&self, _: RawStream, call: &RouteCall) -> Result<()> {
-        self.pool.share(call.logits.rows, EXPERT_COST * call.logits.cols.max(BLOCK), &|mut tokens| {
+        let cost = EXPERT_COST * call.logits.cols.max(BLOCK);
+        self.pool.share(call.logits.rows, cost, &|mut tokens| {
             // A few tokens do not repay the estimator's set-up.
             if tokens.len() >= TOKENS && Estimator::suits(call) {
                 // SAFETY: the caller's promise, and each token's slots are written by one thread.
