@@ -159,7 +159,7 @@ impl Shared {
             let collector = lock(&self.collector);
             (collector.blank.clone(), collector.ring.clone())
         };
-        let mut room = self.capacity;
+        let (mut room, mut is_empty) = (self.capacity, true);
         loop {
             let is_over = {
                 let schedule = lock(&self.schedule);
@@ -173,6 +173,7 @@ impl Shared {
             if window.logs && part.lost > 0 {
                 tell(format_args!("moeity: {} spans found no room", part.lost));
             }
+            is_empty &= part.steps.is_empty() && part.lost == 0;
             for step in part.steps {
                 if window.logs {
                     tell(format_args!("{step}"));
@@ -184,6 +185,10 @@ impl Shared {
                 }
             }
             if is_over {
+                if is_empty {
+                    let (rank, awaited) = (self.rank, window.awaited());
+                    tell(format_args!("moeity: rank {rank} profiled nothing: it ran no {awaited}"));
+                }
                 return Ok(all);
             }
             thread::park_timeout(POLL);

@@ -72,6 +72,12 @@ impl Window {
         Self { nccl_names: true, ..self }
     }
 
+    /// The steps that it takes, in words.
+    pub(crate) fn awaited(&self) -> String {
+        let phase = self.phase.and_then(phase_name).map_or(String::new(), |it| format!("{it} "));
+        format!("{phase}step from number {} on while the window was open", self.first_step)
+    }
+
     pub(crate) fn from_environment() -> Result<Option<Self>> {
         let text = std::env::var_os(VARIABLE).unwrap_or_default();
         match text.to_str().ok_or_else(|| Error::invalid(VARIABLE, "is not UTF-8"))?.trim() {
@@ -118,6 +124,14 @@ fn parse(text: &str, source: &'static str) -> Result<Window> {
             }
         })
     })
+}
+
+pub(crate) fn phase_name(kind: PassKind) -> Option<&'static str> {
+    match kind {
+        PassKind::Prefill => Some("prefill"),
+        PassKind::Decode => Some("decode"),
+        _ => None,
+    }
 }
 
 fn run_of_ranks(text: &str) -> Option<RangeInclusive<usize>> {

@@ -124,6 +124,22 @@ fn the_environment_turns_the_profiler_on() {
 }
 
 #[test]
+fn a_window_that_takes_no_step_says_what_it_waited_for() {
+    let sandbox = Sandbox::new();
+    for (window, awaited) in [
+        ("first=5,dir=t", "step from number 5 on"),
+        ("phase=decode", "decode step from number 0 on"),
+    ] {
+        let engine = run(&sandbox, "--backend cpu --ranks 2 --steps 5");
+        let told = engine.env("MOEITY_PROFILE", window).succeeds().stderr;
+        for rank in 0..2 {
+            let line = format!("rank {rank} profiled nothing: it ran no {awaited}");
+            assert!(told.contains(&line), "{window}: {told}");
+        }
+    }
+}
+
+#[test]
 fn other_engines_files_are_read() {
     let sandbox = Sandbox::new();
     let top =

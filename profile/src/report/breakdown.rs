@@ -6,7 +6,7 @@ use serde::Serialize;
 use super::digest::{Digest, Overlap, StepWork};
 use super::part::{Part, Times};
 use super::summary::{Run, largest};
-use super::text::phase_name;
+use crate::window::phase_name;
 
 const LISTED_UNPLACED: usize = 10;
 

@@ -72,7 +72,10 @@ fn finding(run: &Run<'_>, rank: usize, burden: &Burden) -> Finding {
         [Some(layer)] => format!(" in layer {layer}"),
         _ => format!(" in {} layers", burden.layers.len()),
     };
-    let cost = |us| format!(", which takes {} more{}", duration(us), run.unit());
+    let cost = |us: f64| match us > 0.0 {
+        true => format!(", which takes {} more{}", duration(us), run.unit()),
+        false => ", which takes no more time".into(),
+    };
     let name = |it: &HotExpert| match burden.layers.len() {
         1 => format!("expert {} ({:.1}×)", it.expert, it.load),
         _ => format!("expert {} of layer {} ({:.1}×)", it.expert, it.layer, it.load),

@@ -9,9 +9,10 @@ use moeity_core::PassKind;
 
 use super::digest::{Digest, ExpertWork, StepWork};
 use super::summary::{Run, mean};
-use super::text::{brief, duration, phase_name};
+use super::text::{brief, duration};
 use super::{Cause, Finding, lockstep};
 use crate::Activity;
+use crate::window::phase_name;
 
 /// The share by which a rank must be late in half of the steps. In three quarters, half as much.
 const LATE: f64 = 0.2;

@@ -2,8 +2,6 @@
 
 use std::fmt;
 
-use moeity_core::PassKind;
-
 use super::{HotExpert, Report, Saving};
 use crate::trace::printable;
 
@@ -39,14 +37,6 @@ fn three_digits(value: f64) -> String {
 /// The words after a time.
 pub(super) fn unit(steps: Option<u64>) -> &'static str {
     if steps.is_some() { " a step" } else { " in all" }
-}
-
-pub(super) fn phase_name(kind: PassKind) -> Option<&'static str> {
-    match kind {
-        PassKind::Prefill => Some("prefill"),
-        PassKind::Decode => Some("decode"),
-        _ => None,
-    }
 }
 
 /// A name of at most `most` characters, with no control characters.
@@ -121,7 +111,10 @@ impl Report {
     pub(super) fn describe(&self, saving: &Saving) -> String {
         let Saving { slots, imbalance_now, imbalance, saved_us } = *saving;
         let ranks = self.recording.as_ref().map_or(1, |recording| recording.ranks);
-        let saved = |us| format!(", and save about {}{}", duration(us), unit(self.steps));
+        let saved = |us: f64| match us > 0.0 {
+            true => format!(", and save about {}{}", duration(us), unit(self.steps)),
+            false => ", but save no time: busier ranks' experts take no longer".into(),
+        };
         format!(
             "A placement by moeity plan --ranks {ranks} --slots {slots} would lower the imbalance from \
              {imbalance_now:.2} to {imbalance:.2}{}.",

@@ -128,6 +128,17 @@ fn the_estimated_saving_is_what_the_better_placement_saves() {
 }
 
 #[test]
+fn a_placement_promises_no_time_where_rows_cost_none() {
+    let rows = vec![500, 500, 100, 100, 100, 100, 100, 100];
+    let expert_pace = vec![0.36, 1.0];
+    let report =
+        Cluster { rows, expert_pace, noise: 0.0, ..Cluster::balanced(2, 1) }.analysis().report();
+    assert_eq!(report.savings[0].saved_us, Some(0.0), "{report}");
+    let text = report.to_string();
+    assert!(text.contains("takes no more time") && text.contains("but save no time"), "{text}");
+}
+
+#[test]
 fn a_mismatched_recording_or_a_repeated_step_is_not_mixed_in() {
     let traces = Cluster::balanced(2, 1).traces();
     let mut analysis = of_traces(&traces);
