@@ -115,6 +115,17 @@ fn run_rows(dtype: DType, scales: Option<(Shape, bool)>, gathers: bool) -> Resul
 }
 
 #[test]
+fn aiters_packed_indices_are_not_gathered_by() {
+    let (stream, values, mut output) = (reference::backend().stream().unwrap(), [1_f32], [0_f32]);
+    let (one, words) = (View::new(&values, 1, 1).unwrap(), View::vector(&[0_u32]));
+    let index = RowIndex::new(Layout::aiter(16), View::vector(&[1_u32]), words);
+    let output = ViewMut::new(&mut output, 1, 1).unwrap();
+    let batch = ExpertBatch::gathered(one, Gather::new(words, 1), output, index);
+    let mut mlp = GatedMlp::new(&stream, &[MlpWeights::new(one, one, one)], 1).unwrap();
+    assert!(mlp.run(&stream, batch).unwrap_err().to_string().contains("packed indices"));
+}
+
+#[test]
 fn fp8_rows_need_scales_that_fit() {
     for scales in [((F32, 3, 5), false), ((F32, 5, 3), true), ((DType::U32, 2, 4), true)] {
         assert_eq!(run_rows(F8E4M3Fn, Some(scales), false), Ok(()));

@@ -184,6 +184,10 @@ impl Experts for GatedMlp<'_> {
             let reason = "keeps remote rows, but the bundled experts index by local id";
             return Err(Error::invalid("layout", reason));
         }
+        if index.layout.packed_indices && batch.gather().is_some() {
+            let reason = "is aiter's, whose packed indices cannot gather; permute the rows instead";
+            return Err(Error::invalid("layout", reason));
+        }
         if index.counts.rows() * index.counts.cols() != experts {
             let expected = format!("{experts} elements, one for each of the `experts`");
             return Err(index.counts.wrong_shape("counts", expected));
