@@ -152,6 +152,19 @@ fn survive(case: usize, deadline: Duration) -> Result<()> {
 }
 
 #[test]
+fn a_rank_that_cannot_connect_is_named_to_the_others() {
+    let (stream, mut failure) = (open(false), Vec::new());
+    let keep = |ours: &[u8]| {
+        failure = ours.to_vec();
+        Ok::<_, Error>(Vec::new())
+    };
+    let cause = Exchange::connect(&stream, &spec(2, 0), 2, keep).unwrap_err().to_string();
+    let gather = |ours: &[u8]| Ok::<_, Error>(vec![ours.to_vec(), failure.clone()]);
+    let error = Exchange::connect(&stream, &spec(2, 0), 0, gather).unwrap_err();
+    assert!(matches!(error, Error::PeerFailed { peer: 1, reason } if reason == cause));
+}
+
+#[test]
 fn survivors_name_the_lost_rank_and_carry_on() {
     match env::var(VICTIM) {
         Ok(case) => be_the_victim(case.parse().unwrap()),

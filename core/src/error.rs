@@ -65,8 +65,8 @@ pub enum Error {
     #[error("rank {peer} has another placement than rank 0; all must update on the same step")]
     PlacementMismatch { peer: usize },
 
-    /// Another rank's error has ended a rebalance.
-    #[error("rank {peer} could not rebalance: {reason}")]
+    /// Another rank's error has ended what the ranks do together: connecting, or a rebalance.
+    #[error("rank {peer} failed: {reason}")]
     PeerFailed { peer: usize, reason: String },
 
     /// A collective library that cannot say which peer is at fault.

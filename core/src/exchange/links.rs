@@ -20,7 +20,7 @@ impl Exchange {
     ///
     /// `all_gather` takes [`ADDRESS_BYTES`] bytes, and returns every rank's in rank order. On GPUs
     /// the ranks first send rows and flags to each other, and refuse a link that loses any. If one
-    /// rank fails, all return an error.
+    /// rank fails, the others return [`Error::PeerFailed`].
     pub fn connect<E: From<Error>>(
         stream: &Stream,
         spec: &ExchangeSpec,
@@ -81,11 +81,10 @@ impl<E: From<Error>, G: FnMut(&[u8]) -> Result<Vec<Vec<u8>>, E>> Ranks<G> {
         message.resize(ADDRESS_BYTES, 0);
         let all = (self.0)(&message);
         let (ours, all) = (ours?, all?);
-        for (rank, theirs) in all.iter().enumerate() {
+        for (peer, theirs) in all.iter().enumerate() {
             if let [FAILED, reason @ ..] = &theirs[..] {
-                let reason = String::from_utf8_lossy(reason);
-                let reason = format!("failed on rank {rank}: {}", reason.trim_end_matches('\0'));
-                return Err(Error::invalid("connect", reason).into());
+                let reason = String::from_utf8_lossy(reason).trim_end_matches('\0').to_owned();
+                return Err(Error::PeerFailed { peer, reason }.into());
             }
         }
         Ok((ours, all))
