@@ -20,12 +20,14 @@ use crate::wait::interruptible;
 ///
 /// `gate`, `up` and `down` have a matrix for each expert: a sequence of them, or an array of three
 /// dimensions. A `sibling`, such as another layer's experts, shares its scratch with these. With
-/// `precision="bf16"` the products' inputs are rounded to 16 bits.
+/// `precision="bf16"` the products' inputs are rounded to 16 bits. The default is the sibling's
+/// precision, or else f32.
 #[pyclass(frozen, module = "moeity")]
 pub struct GatedMlp(Arc<OnDevice>);
 
 struct OnDevice {
     device: Device,
+    spec: MlpSpec,
     experts: Exclusive<Bundled>,
 }
 
@@ -139,7 +141,7 @@ impl GatedMlp {
         };
         let experts =
             Exclusive::new("GatedMlp", Bundled { mlp, weights, stacked, rows: 0, is_stale: false });
-        let ours = Arc::new(OnDevice { device, experts });
+        let ours = Arc::new(OnDevice { device, spec, experts });
         if device != Device::HOST {
             ahead::enrol(py, ours.clone())?;
         }
@@ -205,16 +207,19 @@ fn check_segments(stream: &Stream, counts: View<'_>, offsets: View<'_>, rows: us
 #[pymethods]
 impl GatedMlp {
     #[new]
-    #[pyo3(signature = (gate, up, down, *, sibling = None, precision = "f32"))]
+    #[pyo3(signature = (gate, up, down, *, sibling = None, precision = None))]
     fn new(
         py: Python<'_>,
         gate: Object<'_>,
         up: Object<'_>,
         down: Object<'_>,
         sibling: Option<&Self>,
-        precision: &str,
+        precision: Option<&str>,
     ) -> Result<Self> {
-        let spec = spec_in(precision)?;
+        let spec = match precision {
+            Some(precision) => spec_in(precision)?,
+            None => sibling.map_or_else(MlpSpec::new, |sibling| sibling.0.spec),
+        };
         let borrow = |argument, all: Object<'_>| -> Result<Loan> {
             let arrays = all.try_iter()?.map(|matrix| Array::new(argument, &matrix?));
             Loan::new(py, argument, arrays.collect::<Result<_>>()?)

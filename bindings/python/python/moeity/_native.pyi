@@ -166,7 +166,7 @@ class GatedMlp:
         down: Iterable[Array],
         *,
         sibling: GatedMlp | None = None,
-        precision: str = "f32",
+        precision: str | None = None,
     ) -> GatedMlp: ...
     @staticmethod
     def _stacked(
