@@ -36,6 +36,14 @@ def fp8(name, weight):
     return {name: codes, f"{name}_scale_inv": scales}, codes.float() * each
 
 
+def fp8_by_tensor(name, weight):
+    if ".experts." not in name:
+        return {name: weight}, weight
+    scale = torch.rand(1, 1) / 100 + 0.002
+    codes = (weight / scale).to(torch.float8_e4m3fn)
+    return {name: codes, f"{name}_scale_inv": scale}, codes.float() * scale
+
+
 def fp8_but_for_experts(name, weight):
     return ({name: weight}, weight) if ".experts." in name else fp8(name, weight)
 
@@ -53,7 +61,9 @@ def mxfp4(name, weight):
 
 FP8 = {"quant_method": "fp8", "weight_block_size": [BLOCK, BLOCK]}
 FLOATS = ["lm_head", *(f"model.layers.{layer}.mlp.experts" for layer in range(2))]
+BY_TENSOR = {"weight_block_size": None, "modules_to_not_convert": ["lm_head", ".*self_attn.*"]}
 CASES = {
+    "fp8_by_tensor": ("mixtral", fp8_by_tensor, FP8 | BY_TENSOR, 1),
     "fp8": ("mixtral", fp8, FP8, 1),
     "float_experts": ("mixtral", fp8_but_for_experts, FP8 | {"modules_to_not_convert": FLOATS}, 4),
     "mxfp4": ("gpt_oss", mxfp4, {"quant_method": "mxfp4"}, 0.5),

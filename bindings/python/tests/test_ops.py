@@ -86,3 +86,42 @@ def test_experts_do_not_outlive_their_weights():
 def test_experts_name_a_bad_argument(options, message):
     with pytest.raises(ValueError, match=message):
         OPS.experts(*arguments("experts", 3, "cpu"), **options)
+
+
+def fp8_experts(scale_type, block):
+    """Routed tokens, FP8 weights, their scales for each block, and the same weights as floats."""
+    *routed, gate_up, down = arguments("experts", 3, "cpu")
+    codes = [it.to(torch.float8_e4m3fn) for it in (gate_up, down)]
+    scales, floats = [], []
+    for matrix in codes:
+        rows, cols = (
+            torch.arange(size) // side for size, side in zip(matrix.shape[1:], block, strict=True)
+        )
+        powers = 2.0 ** torch.randint(-2, 2, (8, rows[-1] + 1, cols[-1] + 1))
+        scales.append(powers.to(scale_type))
+        floats.append(matrix.float() * powers[:, rows][:, :, cols])
+    return routed, codes, scales, floats
+
+
+@pytest.mark.parametrize("scale_type", [torch.float32, torch.float8_e8m0fnu])
+@pytest.mark.parametrize(
+    ("block", "is_named"),
+    [((128, 128), False), ((1, 128), False), ((32, 32), True)],
+)
+def test_fp8_experts_give_what_their_floats_do(scale_type, block, is_named):
+    routed, codes, scales, floats = fp8_experts(scale_type, block)
+    output = OPS.experts(*routed, *codes, *scales, scale_block=block if is_named else None)
+    torch.testing.assert_close(output, OPS.experts(*routed, *floats))
+
+
+def test_a_block_of_scales_is_never_guessed():
+    routed, codes, scales, _ = fp8_experts(torch.float32, (32, 32))
+    with pytest.raises(ValueError, match="`scale_block`"):
+        OPS.experts(*routed, *codes, *scales)
+
+
+@pytest.mark.parametrize("scale_type", [torch.float8_e4m3fn, torch.int8])
+def test_other_scales_of_one_byte_are_not_taken_for_exponents(scale_type):
+    routed, codes, scales, _ = fp8_experts(scale_type, (128, 128))
+    with pytest.raises((TypeError, ValueError), match="scales"):
+        OPS.experts(*routed, *codes, *scales)

@@ -23,7 +23,9 @@ class Form(NamedTuple):
     constants: tuple[float, ...] = ()
     is_transposed: bool = False
     block: tuple[int, ...] = ()
-    """The rows and columns of an FP8 scale. Without them, the scales divide each matrix evenly."""
+    """The rows and columns of an FP8 scale. Without them, it is for a matrix or a channel."""
+    may_scale_halves: bool = False
+    """Whether two scales are known to be the gate's and the up projection's, and not two blocks."""
 
 
 def is_quantized(values: Tensor) -> bool:
@@ -38,8 +40,21 @@ def refuse_gradients(*tensors: Tensor) -> None:
         )
 
 
-def _even_block(values: Tensor, scales: Tensor) -> list[int]:
-    return [-(-values.shape[axis] // max(scales.shape[axis], 1)) for axis in (-2, -1)]
+def _evident_block(values: Tensor, scales: Tensor, matrices: int) -> list[int]:
+    """Other shapes of scales fit several blocks, since the last block may be partial."""
+    if values.ndim == scales.ndim == 3:
+        (_, rows, cols), (_, down, across) = values.shape, scales.shape
+        if down in (1, matrices, rows) and across == 1:
+            return [-(-rows // max(down, 1)), cols]
+    raise ValueError(
+        f"FP8 scales of shape {tuple(scales.shape)} are not one for each matrix or channel of "
+        f"{tuple(values.shape)}; they need three dimensions, and blocks need `scale_block`"
+    )
+
+
+def _exponents_as_bytes(scales: Tensor) -> Tensor:
+    # By name, because PyTorch has this type only from 2.7 on.
+    return scales.view(torch.uint8) if str(scales.dtype) == "torch.float8_e8m0fnu" else scales
 
 
 def borrow(
@@ -55,13 +70,11 @@ def borrow(
     if is_quantized(values[0]):
         if form.is_transposed or not rest:
             raise ValueError("quantised weights need scales, and cannot be transposed")
-        scales, rest = (
-            [it.view(torch.uint8) if is_quantized(it) else it for it in rest[:2]],
-            rest[2:],
-        )
+        scales, rest = [_exponents_as_bytes(it) for it in rest[:2]], rest[2:]
         if values[0].is_floating_point():
-            pairs = zip(values, scales, strict=True)
-            stored, blocks = "fp8", [form.block or _even_block(*pair) for pair in pairs]
+            matrices = 2 if form.may_scale_halves else 1, 1
+            products = zip(values, scales, matrices, strict=True)
+            stored, blocks = "fp8", [form.block or _evident_block(*it) for it in products]
         else:
             stored, values = "mxfp4", [it.view(torch.uint8).flatten(2) for it in values]
     precision = _PRECISIONS.get(dtype, "f32")

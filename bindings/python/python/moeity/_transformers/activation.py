@@ -81,5 +81,7 @@ def recognize(module: Any) -> Form:
     for form in _candidates(module, gate):
         if ((_ours(form) - expected).abs() <= bound).all():
             block = tuple(getattr(module, "block_size", None) or ())
-            return form._replace(is_transposed=module.is_transposed, block=block)
+            return form._replace(
+                is_transposed=module.is_transposed, block=block, may_scale_halves=not block
+            )
     raise ValueError(refusal)
