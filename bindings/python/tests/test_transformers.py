@@ -115,7 +115,31 @@ def test_an_activation_that_we_lack_is_refused(name):
         hooked(PROMPTS)
     with pytest.raises(ValueError, match="does not have the activation"):
         swap_moe_blocks(plain)
-    assert plain.config._experts_implementation == "eager"
+    assert plain.model.layers[1].mlp.experts.config._experts_implementation == "eager"
+
+
+def test_a_swap_leaves_other_models_of_the_same_config_alone():
+    model = load("mixtral")
+    earlier = type(model)(model.config)
+    swap_moe_blocks(model)
+    for other in earlier, type(model)(model.config):
+        other(PROMPTS).logits.sum().backward()
+        assert other.model.layers[1].mlp.experts.down_proj.grad.any()
+    with pytest.raises(RuntimeError, match="needs gradients"):
+        model(PROMPTS)
+
+
+@pytest.mark.parametrize("name", ["qwen2_moe", "deepseek_v3"])
+@torch.no_grad()
+def test_a_profile_has_every_stage_of_a_block(name):
+    model = load(name)
+    swapped = swap_moe_blocks(model)
+    swapped.profiler = profiler = Profiler()
+    profiler.start()
+    model(PROMPTS)
+    counts = {it["tag"]: it["count"] for it in profiler.collect().statistics if it["layer"] == 1}
+    stages = "gate", "route", "dispatch", "shared", "experts", "combine"
+    assert counts == {f"moe_{stage}": 1 for stage in stages}
 
 
 @torch.no_grad()
@@ -297,8 +321,7 @@ def _rank(rank, store):
     with pytest.raises(RuntimeError, match="only its share"):
         model.save_pretrained(store.parent / "saved")
     model.set_experts_implementation("eager")
-    with pytest.raises(RuntimeError, match="spread over ranks"):
-        model(prompt)
+    assert torch.equal(generate(model, prompt, 1), generate(alone, prompt, 1))
 
     # Its experts are transposed, and each has a norm of its own.
     with torch.no_grad():

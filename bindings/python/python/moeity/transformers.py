@@ -1,13 +1,14 @@
 """Running the experts of a transformers model on ours.
 
-Importing this registers `experts_implementation="moeity"`. `swap_moe_blocks` sets that, and adds a
-recorder, a profiler and expert parallelism.
+Importing this registers `experts_implementation="moeity"`. `swap_moe_blocks` sets that for good,
+and adds a recorder, a profiler and expert parallelism.
 """
 
 from __future__ import annotations
 
 import re
 from collections.abc import Mapping
+from copy import deepcopy
 from os import PathLike
 from typing import Any
 
@@ -122,10 +123,16 @@ def swap_moe_blocks(
         stack = ParallelStack(modules, layers, spec, decoder.dtype, group, max_tokens, options)
         stack.shard(model, group)
 
-    for module in hooked.values():
-        module.config._experts_implementation = NAME
+    # Other models may have been built from the same config.
+    configs = deepcopy([module.config for module in hooked.values()])
+    for module, config in zip(hooked.values(), configs, strict=True):
+        module.config, config._experts_implementation = config, NAME
+    blocks = {
+        module: model.get_submodule(path.rpartition(".")[0]) for path, module in hooked.items()
+    }
     for number, module in modules.items():
         setattr(module, PLACE, (stack, number))
+        stack.watch_block(blocks[module], number)
     stack.watch(decoder)
     return stack.swapped
 

@@ -28,7 +28,7 @@ from .._native import (
 )
 from .._stacked import is_quantized
 from ..distributed import _together, connect, rebalance
-from .hook import NAME, block_of, tensors_of
+from .hook import block_of, tensors_of
 from .passes import Kind, is_capturing
 from .shares import first_experts, keep_share, slot_weights
 from .stack import Stack, Swapped, Tokens
@@ -114,11 +114,6 @@ class ParallelStack(Stack):
                     )
         # No rank may begin a step while another still allocates, which can wait for its card.
         _together(keep_own, group)
-
-    def _begin_pass(self, decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if self.modules[self.numbers[0]].config._experts_implementation != NAME:
-            raise RuntimeError(f"the experts are spread over ranks, so only {NAME!r} can run them")
-        super()._begin_pass(decoder, args, kwargs)
 
     def _agree(self, exchanges: tuple[int, int], kind: Kind) -> tuple[tuple[int, int], Kind]:
         """The most exchanges that any rank needs for a block, and the kind of their pass."""

@@ -18,6 +18,14 @@ from .passes import Kind, Pass, rows_of
 Routes = tuple[Tensor, Tensor]
 Tokens = tuple[Tensor, Routes]
 
+# The parts of a block that the model runs itself, and the spans that a `Layer` would give them.
+_TAGS = {
+    "gate": "moe_gate",
+    "router": "moe_gate",
+    "shared_expert": "moe_shared",
+    "shared_experts": "moe_shared",
+}
+
 
 @dataclass(kw_only=True)
 class Swapped:
@@ -47,7 +55,7 @@ class Stack:
 
     def __init__(self, swapped: Swapped, numbers: list[int]) -> None:
         self.swapped, self.numbers, self.current = swapped, numbers, Pass()
-        self._step, self._is_step_of_blocks = ExitStack(), False
+        self._step, self._span, self._is_step_of_blocks = ExitStack(), ExitStack(), False
 
     def __deepcopy__(self, memo: object) -> Stack:
         """A copy of the model has weights of its own, and shares the rest."""
@@ -58,6 +66,21 @@ class Stack:
         self._positional = tuple(inspect.signature(decoder.forward).parameters)
         decoder.register_forward_pre_hook(self._begin_pass, with_kwargs=True)
         decoder.register_forward_hook(self._end_pass, always_call=True)
+
+    def watch_block(self, block: Any, number: int) -> None:
+        """Times the router and the shared experts of a layer's MoE block."""
+        for name, part in block.named_children():
+            if name in _TAGS:
+                part.register_forward_pre_hook(partial(self._begin_span, _TAGS[name], number))
+                part.register_forward_hook(self._end_span, always_call=True)
+
+    def _begin_span(self, tag: str, number: int, *_: object) -> None:
+        if not torch.compiler.is_compiling() and self.swapped.profiler is not None:
+            self._span.enter_context(self.swapped.profiler.span(tag, number))
+
+    def _end_span(self, *_: object) -> None:
+        if not torch.compiler.is_compiling():
+            self._span.close()
 
     def _begin_pass(self, decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.current.begin({**dict(zip(self._positional, args, strict=False)), **kwargs})
