@@ -30,8 +30,9 @@ def fp8(name, weight):
     """A tensor's quantised parts, and their value."""
     if not name.endswith(("proj.weight", "w1.weight", "w2.weight", "w3.weight")):
         return {name: weight}, weight
-    scales = torch.rand(len(weight) // BLOCK, weight.shape[1] // BLOCK) / 100 + 0.002
-    each = scales.repeat_interleave(BLOCK, 0).repeat_interleave(BLOCK, 1)
+    rows, cols = (torch.arange(size) // BLOCK for size in weight.shape)
+    scales = torch.rand(rows[-1] + 1, cols[-1] + 1) / 100 + 0.002
+    each = scales[rows][:, cols]
     codes = (weight / each).to(torch.float8_e4m3fn)
     return {name: codes, f"{name}_scale_inv": scales}, codes.float() * each
 
@@ -70,10 +71,10 @@ CASES = {
 }
 
 
-def write(case, folder):
+def write(case, folder, **sizes):
     """Writes the checkpoint, and returns the plain model."""
     family, quantize, quantization, _ = CASES[case]
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **SIZES))
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **SIZES | sizes))
     model.save_pretrained(folder / "plain")
     stored, expanded = {}, {}
     for name, weight in load_file(folder / "plain" / "model.safetensors").items():
@@ -103,6 +104,14 @@ def test_experts_stay_as_they_are_stored(case, tmp_path):
 
     error = load(tmp_path, dtype=torch.bfloat16)(PROMPTS).logits - plain(PROMPTS).logits
     assert error.abs().median() < 0.05 * plain(PROMPTS).logits.std()
+
+
+@torch.no_grad()
+def test_a_block_that_straddles_gate_and_up_is_refused(tmp_path):
+    # Apart or joined, the two have four blocks of rows.
+    write("fp8", tmp_path, intermediate_size=56)
+    with pytest.raises(ValueError, match="intermediate size, 56, is not a multiple"):
+        load(tmp_path)(PROMPTS)
 
 
 def test_a_quantised_model_is_saved_as_it_was_loaded_or_not_at_all(tmp_path):

@@ -125,3 +125,13 @@ def test_other_scales_of_one_byte_are_not_taken_for_exponents(scale_type):
     routed, codes, scales, _ = fp8_experts(scale_type, (128, 128))
     with pytest.raises((TypeError, ValueError), match="scales"):
         OPS.experts(*routed, *codes, *scales)
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.bfloat16])
+def test_other_types_are_not_taken_for_mxfp4(dtype):
+    _, ids, scores, *_ = arguments("experts", 3, "cpu")
+    up, down = torch.zeros(8, 64, 16, dtype=torch.uint8), torch.zeros(8, 32, 16, dtype=torch.uint8)
+    hidden, scales = torch.randn(3, 32), [it[..., :1].clone() for it in (up, down)]
+    assert not OPS.experts(hidden, ids, scores, up, down, *scales).any()
+    with pytest.raises(TypeError, match="uint8 or int8"):
+        OPS.experts(hidden, ids, scores, up, down.view(dtype), *scales)

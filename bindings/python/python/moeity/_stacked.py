@@ -24,8 +24,8 @@ class Form(NamedTuple):
     is_transposed: bool = False
     block: tuple[int, ...] = ()
     """The rows and columns of an FP8 scale. Without them, it is for a matrix or a channel."""
-    may_scale_halves: bool = False
-    """Whether two scales are known to be the gate's and the up projection's, and not two blocks."""
+    was_joined: bool = False
+    """Whether gate and up may have been quantised apart, and then joined, with their scales."""
 
 
 def is_quantized(values: Tensor) -> bool:
@@ -52,6 +52,27 @@ def _evident_block(values: Tensor, scales: Tensor, matrices: int) -> list[int]:
     )
 
 
+def _fp8_blocks(
+    values: Sequence[Tensor], scales: Sequence[Tensor], form: Form
+) -> list[Sequence[int]]:
+    if not form.block:
+        matrices = 2 if form.was_joined else 1, 1
+        return [_evident_block(*it) for it in zip(values, scales, matrices, strict=True)]
+    # The up projection's blocks would start anew at its first row, and no shape need show that.
+    if form.was_joined and (size := values[0].shape[1] // 2) % form.block[0]:
+        raise ValueError(
+            f"the FP8 experts' intermediate size, {size}, is not a multiple of the "
+            f"{form.block[0]} rows of a block; use another experts_implementation"
+        )
+    return [form.block, form.block]
+
+
+def _codes_as_bytes(codes: Tensor) -> Tensor:
+    if codes.dtype not in (torch.uint8, torch.int8):
+        raise TypeError(f"MXFP4 weights must be uint8 or int8, not {codes.dtype}")
+    return codes.view(torch.uint8).flatten(2)
+
+
 def _exponents_as_bytes(scales: Tensor) -> Tensor:
     # By name, because PyTorch has this type only from 2.7 on.
     return scales.view(torch.uint8) if str(scales.dtype) == "torch.float8_e8m0fnu" else scales
@@ -72,11 +93,9 @@ def borrow(
             raise ValueError("quantised weights need scales, and cannot be transposed")
         scales, rest = [_exponents_as_bytes(it) for it in rest[:2]], rest[2:]
         if values[0].is_floating_point():
-            matrices = 2 if form.may_scale_halves else 1, 1
-            products = zip(values, scales, matrices, strict=True)
-            stored, blocks = "fp8", [form.block or _evident_block(*it) for it in products]
+            stored, blocks = "fp8", _fp8_blocks(values, scales, form)
         else:
-            stored, values = "mxfp4", [it.view(torch.uint8).flatten(2) for it in values]
+            stored, values = "mxfp4", [_codes_as_bytes(it) for it in values]
     precision = _PRECISIONS.get(dtype, "f32")
     computed = form.activation, form.constants, precision
     return GatedMlp._stacked(

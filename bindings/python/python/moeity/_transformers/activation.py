@@ -82,6 +82,6 @@ def recognize(module: Any) -> Form:
         if ((_ours(form) - expected).abs() <= bound).all():
             block = tuple(getattr(module, "block_size", None) or ())
             return form._replace(
-                is_transposed=module.is_transposed, block=block, may_scale_halves=not block
+                is_transposed=module.is_transposed, block=block, was_joined=gate == "concatenated"
             )
     raise ValueError(refusal)
